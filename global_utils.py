@@ -3,26 +3,24 @@
 import ast
 import logging
 import math
-import sys
-from argparse import Namespace
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from imtrain.models.model_files import load_py_module_from_path as load_py_module_from_path
+from imtrain.options import values
+from imtrain.options.parsed import Options
+from imtrain.options.parser import Group, Parser, add_switch
+from imtrain.options.rules import Clash, Need, apply_rules, needs_flag, needs_no_flag
+from imtrain.options.values import amount, count, index, number, path, positive, positive_share, share
+from imtrain.system.errors import BAD_FLAGS, FlagError, UserError
+from imtrain.system.files import write_text
+from imtrain.system.log_handlers import ConsoleHandler, LogFileHandler
 
-from imtrain import flags
-from imtrain.errors import UserError
-from imtrain.files import write_text
-from imtrain.flags import Group, add_switch, number, path
-from imtrain.pyfile import load_py_module_from_path as load_py_module_from_path
-
-LR_MODES = ("cosine", "linear", "poly", "partial_cosine", "step", "stagedecay")
+FALLING_MODES, STEP_MODES = ("cosine", "linear", "poly"), ("step", "stagedecay")
+LR_MODES = (*FALLING_MODES, "partial_cosine", *STEP_MODES)
 RESIZE_STAGES = 4
-
-count, index = number(int, 1), number(int, 0)
-positive, amount, share = number(float, 0, strict=True), number(float, 0), number(float, 0, 1)
-open_share = number(float, 0, 1, strict=True)
 
 
 # The flags read best as a table, one to a line.
@@ -73,7 +71,7 @@ def _precision_flags(group: Group) -> None:
     switch("--apex", "train at --apex_opt_level; this runs on torch.amp and needs no apex")
     add("--apex_opt_level", choices=("O0", "O1", "O2", "O3"), default="O1",
         help="O0: fp32. O1: fp16 autocast. O2: fp16 model, fp32 norm layers and master weights. O3: pure fp16")
-    add("--apex_loss_scale", type=_loss_scale, default="dynamic", help="dynamic, or a fixed number")
+    add("--apex_loss_scale", type=values.loss_scale, default="dynamic", help="dynamic, or a fixed number")
     add("--compile", choices=("auto", "on", "off"), default="auto", help="torch.compile; auto: long runs on one GPU")
     add("--cache", choices=("auto", "on", "off"), default="auto",
         help="decode images once into memory shared by the node; auto: splits of up to 1 GiB")
@@ -84,14 +82,14 @@ def _rate_flags(group: Group) -> None:
     add("--lr_per_256", type=amount, default=0.1,
         help="peak rate for each 256 of effective batch; unless a rate is given, adaptive optimizers use their own")
     add("--target_lr_per_256", type=amount, default=0.0, help="final rate for each 256 of effective batch")
-    add("--lr", type=amount, help="absolute peak rate, which wins over --lr_per_256")
-    add("--target_lr", type=amount, help="absolute final rate, which wins over --target_lr_per_256")
+    add("--lr", type=amount, help="the peak rate itself; of this and --lr_per_256, the later one wins")
+    add("--target_lr", type=amount, help="the final rate itself; of this and --target_lr_per_256, the later one wins")
     add("--warmup", type=amount, default=0.0, help="epochs of linear warm-up")
     add("--warmup_from", choices=("zero", "one_worker"), default="zero", help="one_worker starts at peak / ranks")
     add("--lr_mode", choices=LR_MODES, default="cosine", help="the curve after the warm-up")
-    add("--lr_stage_list", type=flags.epoch_list, metavar="30,60,80",
+    add("--lr_stage_list", type=values.epoch_list, metavar="30,60,80",
         help="step decays when a listed epoch begins, stagedecay when it has ended")
-    add("--lr_stage_decay", type=open_share, default=0.1, help="the factor at each listed epoch")
+    add("--lr_stage_decay", type=positive_share, default=0.1, help="the factor at each listed epoch")
     add("--epoch_offset", type=index, default=0, help="use the curve of epochs + offset epochs, starting at offset")
     add("--lr_power", type=positive, default=1.0, help="exponent of poly")
     add("--lr_cycles", type=positive, default=7 / 16, help="partial_cosine ends at peak * cos(pi * cycles)")
@@ -108,12 +106,12 @@ def _model_flags(group: Group) -> None:
     switch("--no_bn_wd_skip", "decay biases and norm layers too")
     add("--grad_clip", type=positive, help="clip the gradients once per update, after reduction and unscaling")
     add("--grad_clip_mode", choices=("norm", "value"), default="norm", help="clip the total norm, or each value")
-    add("--arch", type=flags.architecture,
+    add("--arch", type=values.architecture,
         help="a torchvision name, timm:NAME, cifar_resnet20, cifar_resnet56 or file.py:Name "
              "(default: the checkpoint's, else resnet18)")
     add("--num_classes", type=number(int, 2), help="outputs of the model (default: the data's classes)")
     switch("--pretrained", "start from the published weights, with their preprocessing")
-    add("--model_kwargs", type=flags.key_value, nargs="*", action="extend", metavar="K=V", help="for the constructor")
+    add("--model_kwargs", type=values.key_value, nargs="*", action="extend", metavar="K=V", help="for the constructor")
     add("--load_parameters_from", type=path, metavar="FILE", help="weights only: a torch or safetensors file")
     switch("--strict_load", "refuse a head of another size, in place of resetting it")
     add("--weight_init", choices=("None", "xavier", "MSRAPrelu", "custom"), default="None",
@@ -131,13 +129,14 @@ def _data_flags(group: Group) -> None:
         help="imagenet maps WordNet folder names to the standard 1,000 indices; demo is generated")
     add("--train_list", type=path, metavar="FILE", help="a table of image and label, with paths below --data_dir")
     add("--val_list", type=path, metavar="FILE", help="the same for validation")
-    add("--val_fraction", type=open_share, default=0.1, help="share held out where there is no validation split")
+    add("--val_fraction", type=positive_share, default=0.1, help="share held out where there is no validation split")
     add("--batch_size", type=count, default=256, help="over all ranks")
     add("--batch_size_per_gpu", type=count, help="for each rank; of the two batch flags, the later one wins")
     switch("--auto_batch_size", "split a given batch into parts that fit in memory, or choose the largest that fits")
     add("--workers_per_gpu", type=index, default=6, help="loader processes, capped by each rank's cores")
     add("--input_image_size", type=count, default=224, help="built-in sets and given weights bring their own")
-    add("--input_image_crop", type=open_share, default=0.875, help="evaluation resizes the short side to size / crop")
+    add("--input_image_crop", type=positive_share, default=0.875,
+        help="evaluation resizes the short side to size / crop")
     add("--crop", choices=("auto", "resized", "pad"), default="auto",
         help="resized: random resized crop. pad: pad by 4 and crop, and evaluate the whole image. auto: pad to 64 px")
     add("--val_image_size", type=count, help="size for evaluation (default: --input_image_size)")
@@ -168,7 +167,7 @@ def _data_flags(group: Group) -> None:
 
 def _distillation_flags(group: Group) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
-    add("--teacher_arch", type=flags.architecture, help="as --arch (default: that of the teacher's checkpoint)")
+    add("--teacher_arch", type=values.architecture, help="as --arch (default: that of the teacher's checkpoint)")
     switch("--teacher_pretrained", "the teacher has its published weights")
     add("--teacher_load_parameters_from", type=path, metavar="FILE", help="the teacher's weights")
     add("--teacher_input_image_size", type=count, help="images load at the larger size (default: the student's)")
@@ -182,12 +181,8 @@ def _distillation_flags(group: Group) -> None:
 # fmt: on
 
 
-def _loss_scale(text: str) -> str:
-    return text if text == "dynamic" else str(positive(text))
-
-
-def build_parser() -> flags.Parser:
-    parser = flags.Parser(
+def build_parser() -> Parser:
+    parser = Parser(
         prog="train.py",
         description="Train or evaluate an image classifier, alone or under torchrun, horovodrun, mpirun or srun.",
         epilog="Each switch has an opposite that undoes a config file's or a script's setting: --no_mixup, --hflip.",
@@ -202,75 +197,99 @@ def build_parser() -> flags.Parser:
     return parser
 
 
-def _needs(opt: Namespace) -> list[tuple[str, str, Any]]:
-    """Options that act only through another: their names, what they need, and whether that is there."""
-    teacher = opt.teacher_pretrained or opt.teacher_load_parameters_from
-    augmentations = "auto_augment rand_augment trivial_augment color_jitter random_erase"
-    return [
-        ("auto_resume", "--save_dir", opt.save_dir),
-        ("cv_id num_job_splits", "--num_cv_folds", opt.num_cv_folds),
-        ("job_id", "--num_job_splits", opt.num_job_splits),
-        ("num_job_splits", "--job_id, and no --cv_id", opt.job_id is not None and opt.cv_id is None),
-        ("val_fraction val_list", "a run without --num_cv_folds", not opt.num_cv_folds),
-        ("gpu", "a --dist_mode other than cpu", opt.dist_mode != "cpu"),
-        ("sync_bn fp16_allreduce", "a run without --independent_training", not opt.independent_training),
-        ("apex_opt_level", "--apex", opt.apex),
-        ("apex_loss_scale", "--apex or --fp16", opt.apex or opt.fp16 or opt.precision == "fp16"),
-        ("warmup_from", "--warmup", opt.warmup),
-        ("lr_stage_list lr_stage_decay", "--lr_mode step or stagedecay", opt.lr_mode in ("step", "stagedecay")),
-        ("target_lr target_lr_per_256", "--lr_mode cosine, linear or poly", opt.lr_mode in LR_MODES[:3]),
-        ("lr_power", "--lr_mode poly", opt.lr_mode == "poly"),
-        ("lr_cycles", "--lr_mode partial_cosine", opt.lr_mode == "partial_cosine"),
-        ("momentum", "an --optimizer that has it", opt.optimizer not in ("adam", "adamw", "adadelta")),
-        ("nesterov", "--optimizer sgd with --momentum", opt.optimizer == "sgd" and opt.momentum),
-        ("adadelta_rho adadelta_eps", "--optimizer adadelta", opt.optimizer == "adadelta"),
-        ("grad_clip_mode", "--grad_clip", opt.grad_clip),
-        ("strict_load", "--load_parameters_from", opt.load_parameters_from),
-        ("ema_decay", "--ema", opt.ema),
-        ("data_dir", "a --dataset other than demo", opt.dataset != "demo"),
-        ("train_list val_list", "--dataset folder or imagenet", opt.dataset in ("folder", "imagenet")),
-        (augmentations, "a run without --no_data_augment", not opt.no_data_augment),
-        ("random_erase_prob", "--random_erase", opt.random_erase),
-        ("mixup_alpha", "--mixup", opt.mixup),
-        ("cutmix_alpha", "--cutmix", opt.cutmix),
-        ("label_smoothing_eps", "--label_smoothing", opt.label_smoothing),
-        ("bce_target_thresh", "--bce_loss", opt.bce_loss),
-        ("teacher_pretrained", "--teacher_arch", opt.teacher_arch),
-        ("teacher_arch teacher_input_image_size teacher_logit_weight teacher_temperature teacher_feature_weight",
-         "a teacher's weights: --teacher_pretrained or --teacher_load_parameters_from", teacher),
-        ("teacher_temperature", "a --teacher_logit_weight", opt.teacher_logit_weight),
-        ("target_downsample_ratio ts_proj_no_bn ts_proj_no_relu ts_clip", "a --teacher_feature_weight",
-         opt.teacher_feature_weight),
-    ]  # fmt: skip
+def has_teacher(opt: Any) -> bool:
+    return bool(opt.teacher_pretrained or opt.teacher_load_parameters_from)
 
 
-def _conflicts(opt: Namespace) -> list[tuple[Any, str]]:
-    teacher = opt.teacher_pretrained or opt.teacher_load_parameters_from
-    weights = opt.pretrained or opt.load_parameters_from or opt.resume or opt.auto_resume
-    many_runs = opt.independent_training or (opt.num_cv_folds and opt.cv_id is None)
+# Of two flags that clash, the later one wins.
+CLASHES = [
+    Clash("batch_size", "batch_size_per_gpu"),
+    Clash("lr", "lr_per_256"),
+    Clash("target_lr", "target_lr_per_256"),
+    Clash("precision", "apex", lambda opt: opt.apex),
+    Clash("precision", "fp16", lambda opt: opt.fp16 and opt.precision != "fp16"),
+    Clash("fp16", "apex", lambda opt: opt.fp16 and opt.apex and opt.apex_opt_level == "O0"),
+    Clash("auto_augment", "rand_augment", lambda opt: opt.auto_augment),
+    Clash("trivial_augment", "rand_augment", lambda opt: opt.trivial_augment),
+    Clash("auto_augment", "trivial_augment", lambda opt: opt.auto_augment and opt.trivial_augment),
+]
+
+# A flag whose need is not met is dropped if a deciding flag came after it, and refused otherwise.
+# fmt: off
+NEEDS = [
+    needs_flag("save_dir", "auto_resume"),
+    needs_flag("num_cv_folds", "cv_id", "num_job_splits"),
+    needs_flag("num_job_splits", "job_id"),
+    needs_flag("apex", "apex_opt_level"),
+    needs_flag("warmup", "warmup_from"),
+    needs_flag("grad_clip", "grad_clip_mode"),
+    needs_flag("load_parameters_from", "strict_load"),
+    needs_flag("ema", "ema_decay"),
+    needs_flag("random_erase", "random_erase_prob"),
+    needs_flag("mixup", "mixup_alpha"),
+    needs_flag("cutmix", "cutmix_alpha"),
+    needs_flag("label_smoothing", "label_smoothing_eps"),
+    needs_flag("bce_loss", "bce_target_thresh"),
+    needs_flag("teacher_arch", "teacher_pretrained"),
+    needs_flag("teacher_logit_weight", "teacher_temperature"),
+    needs_flag("teacher_feature_weight", "target_downsample_ratio", "ts_proj_no_bn", "ts_proj_no_relu", "ts_clip"),
+    needs_no_flag("num_cv_folds", "val_fraction", "val_list"),
+    needs_no_flag("independent_training", "sync_bn", "fp16_allreduce"),
+    needs_no_flag("no_data_augment", "auto_augment", "rand_augment", "trivial_augment", "color_jitter", "random_erase"),
+    Need(["num_job_splits"], ["job_id", "cv_id"],
+         lambda opt: opt.job_id is not None and opt.cv_id is None, "--job_id, and no --cv_id"),
+    Need(["gpu"], ["dist_mode"], lambda opt: opt.dist_mode != "cpu", "a --dist_mode other than cpu"),
+    Need(["apex_loss_scale"], ["apex", "fp16", "precision"],
+         lambda opt: opt.apex or opt.fp16 or opt.precision == "fp16", "--apex or --fp16"),
+    Need(["lr_stage_list", "lr_stage_decay"], ["lr_mode"],
+         lambda opt: opt.lr_mode in STEP_MODES, "--lr_mode step or stagedecay"),
+    Need(["target_lr", "target_lr_per_256"], ["lr_mode"],
+         lambda opt: opt.lr_mode in FALLING_MODES, "--lr_mode cosine, linear or poly"),
+    Need(["lr_power"], ["lr_mode"], lambda opt: opt.lr_mode == "poly", "--lr_mode poly"),
+    Need(["lr_cycles"], ["lr_mode"], lambda opt: opt.lr_mode == "partial_cosine", "--lr_mode partial_cosine"),
+    Need(["momentum"], ["optimizer"],
+         lambda opt: opt.optimizer not in ("adam", "adamw", "adadelta"), "an --optimizer that has it"),
+    Need(["nesterov"], ["optimizer", "momentum"],
+         lambda opt: opt.optimizer == "sgd" and opt.momentum, "--optimizer sgd with --momentum"),
+    Need(["adadelta_rho", "adadelta_eps"], ["optimizer"],
+         lambda opt: opt.optimizer == "adadelta", "--optimizer adadelta"),
+    Need(["data_dir"], ["dataset"], lambda opt: opt.dataset != "demo", "a --dataset other than demo"),
+    Need(["train_list", "val_list"], ["dataset"],
+         lambda opt: opt.dataset in ("folder", "imagenet"), "--dataset folder or imagenet"),
+    Need(["input_image_crop"], ["crop"],
+         lambda opt: opt.crop != "pad" or opt.input_image_crop == 1, "--crop resized: pad evaluates the whole image"),
+    Need(["teacher_arch", "teacher_input_image_size", "teacher_logit_weight", "teacher_temperature",
+          "teacher_feature_weight"], ["teacher_pretrained", "teacher_load_parameters_from"],
+         has_teacher, "a teacher's weights: --teacher_pretrained or --teacher_load_parameters_from"),
+]
+
+
+def _mistakes(opt: Options) -> list[tuple[Any, str]]:
+    """Values that no order of the flags can mend: whether each is there, and what to say."""
+    has_weights = opt.pretrained or opt.load_parameters_from or opt.resume or opt.auto_resume
+    is_many_runs = opt.independent_training or (opt.num_cv_folds and opt.cv_id is None)
     return [
         (opt.warmup >= opt.epochs + opt.epoch_offset, "--warmup is as long as the run. Shorten it, or raise --epochs."),
         (opt.start_epoch >= opt.epochs, "--start_epoch leaves nothing to train. Keep it below --epochs."),
         (opt.evaluate_only and opt.dataloader_testing, "give --evaluate_only or --dataloader_testing, not both."),
-        (opt.evaluate_only and not weights, "--evaluate_only needs weights: --load_parameters_from or --pretrained."),
-        (opt.resume and many_runs and not opt.evaluate_only, "--resume is for one run. Use --auto_resume."),
+        (opt.evaluate_only and not has_weights,
+         "--evaluate_only needs weights: --load_parameters_from or --pretrained."),
+        (opt.resume and is_many_runs and not opt.evaluate_only, "--resume is for one run. Use --auto_resume."),
         (opt.num_cv_folds and (opt.cv_id or 0) >= opt.num_cv_folds, "--cv_id counts from 0. Keep it below the folds."),
-        (opt.num_job_splits and (opt.job_id or 0) >= opt.num_job_splits, "keep --job_id below --num_job_splits."),
-        ((opt.num_job_splits or 0) > (opt.num_cv_folds or math.inf), "keep --num_job_splits within --num_cv_folds."),
-        (opt.apex and opt.precision != "auto", "--apex sets the precision by --apex_opt_level. Drop --precision."),
-        (opt.fp16 and opt.precision not in ("auto", "fp16"), "--fp16 contradicts --precision. Drop one."),
-        (opt.fp16 and opt.apex and opt.apex_opt_level == "O0", "--fp16 contradicts --apex_opt_level O0. Drop one."),
+        (opt.num_job_splits and opt.job_id >= opt.num_job_splits, "keep --job_id below --num_job_splits."),
+        (opt.num_job_splits and opt.num_job_splits > opt.num_cv_folds, "keep --num_job_splits within --num_cv_folds."),
         (opt.apex and opt.apex_opt_level == "O3" and opt.optimizer != "sgd",
          "an adaptive optimizer's state underflows in O3's pure fp16. Use O2, or --optimizer sgd."),
-        (opt.lr_mode in ("step", "stagedecay") and not opt.lr_stage_list, f"{opt.lr_mode} needs --lr_stage_list."),
+        (opt.lr_mode in STEP_MODES and not opt.lr_stage_list, f"{opt.lr_mode} needs --lr_stage_list."),
         (opt.val_fraction == 1, "--val_fraction 1 leaves nothing to train on. Lower it."),
-        ({len(opt.mean), len(opt.std)} != {3} or max(opt.mean) > 1, "give --mean and --std 1 or 3 values from 0 to 1."),
-        (opt.auto_augment + opt.trivial_augment + bool(opt.rand_augment) > 1,
-         "give only one of --auto_augment, --rand_augment and --trivial_augment."),
+        (len(opt.mean) != 3 or len(opt.std) != 3 or max(opt.mean) > 1,
+         "give --mean and --std 1 or 3 values from 0 to 1."),
         ((opt.rand_augment or "").isdigit() and int(opt.rand_augment) > 10, "give --rand_augment from 0 to 10."),
-        (teacher and not (opt.teacher_logit_weight or opt.teacher_feature_weight), "give a teacher loss some weight."),
+        (has_teacher(opt) and not (opt.teacher_logit_weight or opt.teacher_feature_weight),
+         "give a teacher loss some weight."),
         (not _numbers_checkpoints(opt.checkpoint_format), "give --checkpoint_format a file name with {epoch} in it."),
-    ]  # fmt: skip
+    ]
+# fmt: on
 
 
 def _numbers_checkpoints(pattern: str) -> bool:
@@ -280,33 +299,27 @@ def _numbers_checkpoints(pattern: str) -> bool:
         return False
 
 
-def parse_cmd_options(argv: list[str]) -> Namespace:
-    """Parse and check the flags, without the program's name. `given` lists the options that the user set."""
-    parser = build_parser()
-    opt, typed = parser.parse(list(argv))
-    opt.model_kwargs = dict(opt.model_kwargs or [])
-    opt.mean, opt.std = (values * 3 if len(values) == 1 else values for values in (opt.mean, opt.std))
-
-    def forget(name: str) -> None:
-        setattr(opt, name, parser.get_default(name))
-        opt.given = [other for other in opt.given if other != name]
-
-    # Of two ways to say one thing, a config file's must not beat the command line's.
-    for name in [name for name in opt.given if name in ("batch_size", "batch_size_per_gpu")][:-1]:
-        forget(name)
-    for ways in (("lr", "lr_per_256"), ("target_lr", "target_lr_per_256"), ("precision", "fp16", "apex")):
-        for name in set(ways).difference(typed) if set(ways).intersection(typed) else ():
-            forget(name)
-    for names, needed, is_there in _needs(opt):
-        overruled = [name for name in typed if f"--{name}" in needed.split()]
-        for name in [name for name in names.split() if not is_there and getattr(opt, name) != parser.get_default(name)]:
-            if not (overruled and (name not in typed or not getattr(opt, overruled[0]))):
-                parser.error(f"--{name} needs {needed}.")
-            forget(name)  # The command line has turned off what a config file or a script had turned on.
-    for is_wrong, message in _conflicts(opt):
-        if is_wrong:
-            parser.error(message)
+def _parse(parser: Parser, argv: list[str]) -> Options:
+    opt = apply_rules(parser.parse(argv), vars(parser.parse([])), CLASHES, NEEDS)
+    for is_there, message in _mistakes(opt):
+        if is_there:
+            raise FlagError(message)
     return opt
+
+
+def parse_cmd_options(argv: list[str]) -> Options:
+    """Parse and check the flags, without the program's name. Bad ones end the program, as in any argparse script."""
+    parser = build_parser()
+    try:
+        return _parse(parser, list(argv))
+    except FlagError as error:
+        parser.exit(BAD_FLAGS, f"error: {error}\n")
+
+
+def parse_keywords(keywords: Mapping[str, Any]) -> Options:
+    """The same for `imtrain.train(**keywords)`, where bad ones raise an exception."""
+    parser = build_parser()
+    return _parse(parser, parser.as_argv(keywords, "the call"))
 
 
 class LearningRateScheduler:
@@ -331,10 +344,15 @@ class LearningRateScheduler:
             raise UserError(f"unknown --lr_mode {mode}. Choose from {', '.join(LR_MODES)}.")
         if (target_lr or 0) > lr:
             raise UserError(f"the final rate {target_lr:g} is above the peak {lr:g}. Lower --target_lr.")
-        self.mode, self.peak, self.target, self.start = mode, lr, target_lr or 0.0, warmup_start_lr
-        self.epoch_size, self.stop_epoch, self.warmup_epoch = num_training_instances, stop_epoch, warmup_epoch or 0
+        self.mode = mode
+        self.start, self.peak, self.target = warmup_start_lr, lr, target_lr or 0.0
+        self.epoch_size = num_training_instances
+        self.warmup_epoch, self.stop_epoch = warmup_epoch or 0, stop_epoch
         self.stages = [int(epoch) for epoch in (stage_list or "").split(",") if epoch.strip()]
-        self.decay, self.cycles = 0.1 if stage_decay is None else stage_decay, cycles
+        if mode == "stagedecay":  # It decays when a listed epoch has ended, which is when the next begins.
+            self.stages = [epoch + 1 for epoch in self.stages]
+        self.decay = 0.1 if stage_decay is None else stage_decay
+        self.cycles = cycles
         self.power = power if mode == "poly" else 1
         self.samples = 0
 
@@ -346,8 +364,8 @@ class LearningRateScheduler:
         epochs = (self.samples if n is None else n) / self.epoch_size
         if epochs < self.warmup_epoch:
             return self.start + (self.peak - self.start) * epochs / self.warmup_epoch
-        if self.mode in ("step", "stagedecay"):
-            return self.peak * self.decay ** sum(epochs >= stage + (self.mode == "stagedecay") for stage in self.stages)
+        if self.mode in STEP_MODES:
+            return self.peak * self.decay ** sum(epochs >= stage for stage in self.stages)
         span = self.stop_epoch - self.warmup_epoch
         t = min(1, (epochs - self.warmup_epoch) / span) if span > 0 else 1
         if self.mode == "partial_cosine":
@@ -363,19 +381,48 @@ class LearningRateScheduler:
         self.samples = state["samples"] * self.epoch_size // state["epoch_size"]
 
 
+def build_scheduler(opt: Options, images: int, ranks: int) -> LearningRateScheduler:
+    """At the start of --start_epoch, for epochs of that many images."""
+    scheduler = LearningRateScheduler(
+        opt.lr_mode,
+        opt.lr,
+        opt.target_lr,
+        num_training_instances=images,
+        stop_epoch=opt.epochs + opt.epoch_offset,
+        warmup_epoch=opt.warmup,
+        stage_list=opt.lr_stage_list,
+        stage_decay=opt.lr_stage_decay,
+        power=opt.lr_power,
+        cycles=opt.lr_cycles,
+        warmup_start_lr=opt.lr / ranks if opt.warmup_from == "one_worker" else 0,
+    )
+    scheduler.update_lr((opt.epoch_offset + opt.start_epoch) * images)
+    return scheduler
+
+
 def smart_round(x: float, base: int | None = None) -> int:
     """The nearest multiple of 8 (16 above 128, 32 above 256), and at least one multiple."""
-    base = base or (32 if x > 256 else 16 if x > 128 else 8)
+    if base is None:
+        base = 32 if x > 256 else 16 if x > 128 else 8
     return max(base, round(x / base) * base)
 
 
-def training_size(opt: Namespace, epoch: int) -> int:
+def training_size(opt: Options, epoch: int) -> int:
     """The image size in that epoch: one of few, so few shapes to compile, and the full one in the last epoch."""
+    first, full = opt.progressive_resize, opt.input_image_size
     stages = min(RESIZE_STAGES, opt.epochs)
-    stage, first, full = epoch * stages // opt.epochs, opt.progressive_resize, opt.input_image_size
+    stage = epoch * stages // opt.epochs
     if not first or stage >= stages - 1:
         return full
-    return first if stage == 0 else min(full, max(first, smart_round(first + (full - first) * stage / (stages - 1))))
+    if stage == 0:
+        return first
+    between = smart_round(first + (full - first) * stage / (stages - 1))
+    return min(full, max(first, between))
+
+
+def loaded_size(opt: Options, size: int) -> int:
+    """Images are loaded at the teacher's size where that is larger, and shrunk for the student."""
+    return max(size, opt.teacher_input_image_size or 0)
 
 
 def save_pyobj(filename: Path | str, data: Any) -> None:
@@ -391,15 +438,10 @@ class _NonFiniteFloats(ast.NodeTransformer):
 
 
 def load_pyobj(filename: Path | str) -> Any:
-    return ast.literal_eval(_NonFiniteFloats().visit(ast.parse(Path(filename).read_bytes(), mode="eval")))
-
-
-class _Console(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-        text = self.format(record).encode(stream.encoding, "backslashreplace").decode(stream.encoding)
-        tqdm.write(f"{text}\n", stream, end="")  # One write, so that the ranks' lines do not mingle.
-        stream.flush()
+    try:
+        return ast.literal_eval(_NonFiniteFloats().visit(ast.parse(Path(filename).read_bytes(), mode="eval")))
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{filename} is damaged. Remove it, and run again with --auto_resume.") from error
 
 
 def create_logging(log_file: Path | str | None = None, rank: int = 0) -> logging.Logger:
@@ -410,10 +452,7 @@ def create_logging(log_file: Path | str | None = None, rank: int = 0) -> logging
     for handler in logger.handlers[:]:
         logger.removeHandler(handler)
         handler.close()
-    logger.addHandler(_Console(logging.WARNING if rank else logging.INFO))
-    logger.handlers[0].setFormatter(logging.Formatter(f"[rank {rank}] %(message)s" if rank else "%(message)s"))
+    logger.addHandler(ConsoleHandler(rank))
     if log_file:
-        logger.addHandler(logging.FileHandler(log_file, encoding="utf-8", errors="backslashreplace"))
-        logger.handlers[1].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.raiseExceptions = False  # A full disk is reported once, by the next save, and not at every line.
+        logger.addHandler(LogFileHandler(log_file))
     return logger

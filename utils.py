@@ -1,14 +1,15 @@
-"""What a run measures and writes down: metrics, meters, the loss, logs and checkpoints."""
+"""What a run measures and writes down: metrics, meters, losses, logs and checkpoint files."""
 
-import json
+import contextlib
 import logging
 import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,32 +19,47 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from imtrain.distributed import Cluster, reduce_tensor
-from imtrain.files import atomic_write, csv_text, write_text, writing_to
+from imtrain.cluster.interface import Cluster
+from imtrain.options.parsed import Options
+from imtrain.results.columns import added_names
+from imtrain.results.scores import describe_scores, describe_skipped
+from imtrain.system.files import atomic_write, csv_text, write_text, writing_to
+from imtrain.training.progress import Progress
 
 log = logging.getLogger("imtrain")
 
 
-class Metric:
-    """Sample-weighted means over all ranks. Sums stay on the device; reading reduces them, so all ranks must read."""
+# Measuring
 
-    def __init__(self, names: str | Sequence[str], cluster: Cluster | None = None) -> None:
+
+class Metric:
+    """Sample-weighted means by name, over all ranks. The sums stay on the device. All ranks must read together."""
+
+    def __init__(self, names: str | Sequence[str] = (), cluster: Cluster | None = None) -> None:
         self.names = [names] if isinstance(names, str) else list(names)
         self.cluster = cluster or Cluster()
-        # One sum for each name, then the count.
-        self.sums = torch.zeros(len(self.names) + 1, dtype=torch.float64, device=self.cluster.device)
+        self.sums = torch.zeros(len(self.names), dtype=torch.float64, device=self.cluster.device)
+        self.count = self.sums.new_zeros(())
 
-    def update(self, means: Tensor | float, count: Tensor | int = 1) -> None:
-        """Add the means, one for each name, of `count` samples."""
-        self.sums[:-1].add_(torch.as_tensor(means).detach().double() * count)
-        self.sums[-1].add_(count)
+    def update(self, means: Mapping[str, Tensor] | Tensor | float, count: Tensor | int = 1) -> None:
+        """Add the means of `count` samples: by name, or in the order of `names`. A count of 0 adds not even a NaN."""
+        if isinstance(means, Mapping):
+            self._add_names(means)
+            # A loss term that a batch lacks has added nothing to its loss.
+            means = torch.stack([means[name] if name in means else self.count * 0 for name in self.names])
+        count = torch.as_tensor(count)
+        self.sums.add_(torch.where(count > 0, torch.as_tensor(means).detach().double() * count, 0))
+        self.count.add_(count)
 
-    def totals(self) -> Tensor:
-        return reduce_tensor(self.sums, self.cluster).cpu()
+    def _add_names(self, names: Mapping[str, Any]) -> None:
+        if new := [name for name in names if name not in self.names]:
+            self.names += new
+            self.sums = F.pad(self.sums, (0, len(new)))
 
     def read(self) -> dict[str, float]:
-        totals = self.totals()
-        return dict(zip(self.names, (totals[:-1] / totals[-1]).tolist(), strict=True))
+        totals = self.state_dict()
+        count = totals.pop("count")
+        return {name: total / count if count else math.nan for name, total in totals.items()}
 
     @property
     def avg(self) -> float:
@@ -52,14 +68,22 @@ class Metric:
 
     def reset(self) -> None:
         self.sums.zero_()
+        self.count.zero_()
 
     def state_dict(self) -> dict[str, float]:
-        return dict(zip([*self.names, "count"], self.totals().tolist(), strict=True))
+        """The sums of all ranks, and their count."""
+        totals: Counter[str] = Counter()
+        for own in self.cluster.gather(dict(zip(self.names, self.sums.tolist(), strict=True), count=self.count.item())):
+            totals.update(own)
+        return dict(totals)
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         """Rank 0 takes the sums of all, so the number of ranks may change."""
-        self.sums.copy_(self.sums.new_tensor([state.get(name, 0) for name in (*self.names, "count")]))
-        self.sums *= self.cluster.is_main
+        self.reset()
+        if self.cluster.is_main and state["count"]:
+            self.names = [name for name in state if name != "count"]
+            self.sums = self.sums.new_tensor([state[name] for name in self.names])
+            self.count.fill_(state["count"])
 
 
 class AverageMeter:
@@ -85,54 +109,18 @@ class AverageMeter:
             return np.divide(self.sum, self.count)
 
 
-class ProgressMeter:
-    """One bar for the whole run in a terminal. Elsewhere, plain lines."""
-
-    REFRESH_SECONDS = 0.5
-
-    def __init__(self, total: int, done: int, is_shown: bool = True) -> None:
-        self.total, self.first = total, done
-        self.rate = AverageMeter("img/s")
-        self.started = self.shown_at = time.perf_counter()
-        self.shown_done = done
-        # mpirun gives its processes a terminal for standard output, and a pipe for errors.
-        has_terminal = is_shown and sys.stdout.isatty() and sys.stderr.isatty()
-        layout = "{percentage:3.0f}%|{bar}| {desc}"
-        self.bar = tqdm(
-            total=total, initial=done, bar_format=layout, dynamic_ncols=True, leave=False, disable=not has_terminal
-        )
-
-    def is_stale(self) -> bool:
-        return not self.bar.disable and time.perf_counter() - self.shown_at > self.REFRESH_SECONDS
-
-    def restart_clock(self, done: int) -> None:
-        """Leave a pause, such as validation, out of the rate."""
-        self.shown_at, self.shown_done = time.perf_counter(), done
-
-    def display(self, done: int, epoch: int, means: dict[str, float], details: str | None) -> None:
-        """Refresh the bar. With `details`, also log a line, which a terminal with a bar does not show."""
-        now = time.perf_counter()
-        self.rate.update((done - self.shown_done) / (now - self.shown_at), now - self.shown_at)
-        self.shown_at, self.shown_done = now, done
-        left = tqdm.format_interval((self.total - done) * (now - self.started) / max(1, done - self.first))
-        figures = f"loss {means['loss']:.3f}  top1 {means['top1']:.1f}  {self.rate.val:,.0f} img/s  {left} left"
-        self.bar.n = done
-        self.bar.set_description_str(f"epoch {epoch}  {figures}")
-        if details:
-            log.log(logging.INFO if self.bar.disable else logging.DEBUG, "epoch %d %s  %s", epoch, details, figures)
-
-    def close(self) -> None:
-        self.bar.close()
-
-
-def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:
+def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,), per_image: bool = False) -> list[Tensor]:
     """Top-k accuracy in per cent, with k capped by the class count. Of equal scores, the lower class comes first."""
     own = output.gather(1, target[:, None])
     is_lower_class = torch.arange(output.shape[1], device=output.device) < target[:, None]
     # Ties are common in bf16, and `topk` breaks them in another way than `argmax`. NaN is never right.
     ahead = torch.where(is_lower_class, output >= own, output > own).sum(1)
     is_number = ~output.isnan().any(1)
-    return [((ahead < k) & is_number).double().mean() * 100 for k in topk]
+    hits = [((ahead < k) & is_number).double() for k in topk]
+    return [100 * (hit if per_image else hit.mean()) for hit in hits]
+
+
+# Losses on the labels
 
 
 class LabelSmoothLoss(nn.Module):
@@ -145,16 +133,21 @@ class LabelSmoothLoss(nn.Module):
         self.smoothing, self.reduction = smoothing, reduction
 
     def smoothed(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The targets as rows of probabilities."""
         rows = target if target.ndim == 2 else torch.zeros_like(logits).scatter_(1, target[:, None], 1.0)
+        if not self.smoothing:
+            return rows
         other = self.smoothing / (logits.shape[1] - 1)
-        return rows * (1 - self.smoothing - other) + other if self.smoothing else rows
+        return rows * (1 - self.smoothing - other) + other
 
     def per_image(self, logits: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(logits, self.smoothed(logits, target) if self.smoothing else target, reduction="none")
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         losses = self.per_image(logits, target)
-        return losses if self.reduction == "none" else losses.mean() if self.reduction == "mean" else losses.sum()
+        if self.reduction == "none":
+            return losses
+        return losses.mean() if self.reduction == "mean" else losses.sum()
 
 
 class BinaryLoss(LabelSmoothLoss):
@@ -166,34 +159,141 @@ class BinaryLoss(LabelSmoothLoss):
 
     def per_image(self, logits: Tensor, target: Tensor) -> Tensor:
         rows = self.smoothed(logits, target)
-        rows = rows if self.threshold is None else (rows > self.threshold).to(logits.dtype)
+        if self.threshold is not None:
+            rows = (rows > self.threshold).to(logits.dtype)
         return F.binary_cross_entropy_with_logits(logits, rows, reduction="none").mean(1)
 
 
+def build_label_loss(opt: Options) -> nn.Module:
+    """From logits and targets to a loss for each image."""
+    smoothing = opt.label_smoothing_eps if opt.label_smoothing else 0
+    if opt.bce_loss:
+        return BinaryLoss(smoothing, "none", opt.bce_target_thresh)
+    return LabelSmoothLoss(smoothing, "none")
+
+
+# Writing down
+
+
+class Step(NamedTuple):
+    series: str
+    """`update` for the epoch's running means, `epoch` for its end, and `class_top1` for its score in each class."""
+    number: int
+    """Of the update, or else of the epoch."""
+
+
+class Tracker(Protocol):
+    """A receiver of all that a run logs. It is called on rank 0."""
+
+    def log(self, step: Step, values: dict[str, float]) -> None: ...
+
+
+class ProgressMeter:
+    """The log's lines, and in a terminal one bar for the whole run, which takes the place of the updates' lines."""
+
+    REFRESH_SECONDS = 0.5
+
+    def __init__(self, progress: Progress, epochs: int, epoch_size: int) -> None:
+        self.progress, self.epoch_size, self.total = progress, epoch_size, epochs * epoch_size
+        self.rate = AverageMeter("img/s")
+        self.bar = tqdm(disable=True)
+        self.figures = ""
+        self._start_clocks()
+
+    @property
+    def done(self) -> int:
+        """The images of the whole run so far."""
+        return self.progress.epoch * self.epoch_size + self.progress.position
+
+    def _start_clocks(self) -> None:
+        self.started_at, self.done_at_start = time.perf_counter(), self.done
+        self.begin_epoch()
+
+    @contextlib.contextmanager
+    def running(self, may_show_bar: bool) -> Iterator[None]:
+        # mpirun gives its processes a terminal for standard output, and a pipe for errors.
+        has_bar = may_show_bar and sys.stdout.isatty() and sys.stderr.isatty()
+        layout = {"bar_format": "{percentage:3.0f}%|{bar}| {desc}", "dynamic_ncols": True, "leave": False}
+        self._start_clocks()
+        with tqdm(total=self.total, initial=self.done, disable=not has_bar, **layout) as self.bar:  # type: ignore[call-overload]
+            yield
+
+    def begin_epoch(self) -> None:
+        """This leaves the time of validation out of the rate."""
+        self.refreshed_at, self.done_at_refresh = time.perf_counter(), self.done
+
+    def is_stale(self) -> bool:
+        return not self.bar.disable and time.perf_counter() - self.refreshed_at > self.REFRESH_SECONDS
+
+    def refresh(self, means: dict[str, float]) -> None:
+        now = time.perf_counter()
+        seconds = now - self.refreshed_at
+        self.rate.update((self.done - self.done_at_refresh) / seconds, seconds)
+        self.refreshed_at, self.done_at_refresh = now, self.done
+        seconds_per_image = (now - self.started_at) / max(1, self.done - self.done_at_start)
+        left = tqdm.format_interval((self.total - self.done) * seconds_per_image)
+        self.figures = f"loss {means['loss']:.3f}  top1 {means['top1']:.1f}  {self.rate.val:,.0f} img/s  {left} left"
+        self.bar.n = self.done
+        self.bar.set_description_str(f"epoch {self.progress.epoch}  {self.figures}")
+
+    def log(self, step: Step, values: dict[str, float]) -> None:
+        progress = self.progress
+        added = "".join(f"  {name} {values[name]:.4g}" for name in added_names(values))
+        if step.series == "update":
+            place = f"epoch {progress.epoch} [{progress.position}/{self.epoch_size}]"
+            line = f"{place}  lr {values['lr']:.3g}{added}  data wait {progress.data_wait:.0%}  {self.figures}"
+            log.log(logging.INFO if self.bar.disable else logging.DEBUG, "%s", line)
+        elif step.series == "epoch":
+            scores = describe_scores(values, "val_")
+            if "ema_top1" in values:
+                scores += f"  ema_top1 {values['ema_top1']:.2f}"
+            scores += describe_skipped(values["val_skipped"])
+            speed = f"{values['images_per_s']:,.0f} img/s, data wait {values['data_wait']:.0%}"
+            log.info(
+                "epoch %d done: train loss %.4f%s  val %s  (%s)",
+                step.number,
+                values["train_loss"],
+                added,
+                scores,
+                speed,
+            )
+
+
 class Logger:
-    """log.csv, written whole from the rows that the checkpoint also keeps. So a resume repeats and loses none."""
+    """log.csv, and the rows that the report draws. The checkpoint keeps them, so a resume repeats and loses none."""
 
     def __init__(self, file: Path | None) -> None:
         self.file = file
         self.rows: list[dict[str, float]] = []
 
-    def append(self, row: dict[str, float]) -> None:
-        self.load_state_dict({"rows": [*self.rows, row]})
+    def log(self, step: Step, values: dict[str, float]) -> None:
+        if step.series == "epoch":
+            self.rows = [*self.rows, {"epoch": step.number, **values}]
+            self._write()
+
+    def _write(self) -> None:
+        def cell(value: float | None) -> float | None:
+            return float(f"{value:.8g}") if isinstance(value, float) else value
+
+        if self.file and self.rows:
+            columns = list(dict.fromkeys(name for row in self.rows for name in row))
+            write_text(
+                self.file, csv_text([columns, *([cell(row.get(name)) for name in columns] for row in self.rows)])
+            )
+
+    def clear(self) -> None:
+        self.rows = []
+        if self.file:
+            self.file.unlink(missing_ok=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {"rows": self.rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state["rows"]:
+            self.clear()
         self.rows = state["rows"]
-        if self.file and self.rows:
-            columns = list(dict.fromkeys(name for row in self.rows for name in row))
-            cells = [
-                [float(f"{row[c]:.8g}") if isinstance(row.get(c), float) else row.get(c) for c in columns]
-                for row in self.rows
-            ]
-            write_text(self.file, csv_text([columns, *cells]))
-        elif self.file:
-            self.file.unlink(missing_ok=True)
+        self._write()
 
 
 class TBLog:
@@ -206,12 +306,13 @@ class TBLog:
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob("events.out.tfevents.*.imtrain")) if self.folder else []
 
-    def add(self, step: int, values: dict[str, float]) -> None:
+    def log(self, step: Step, values: dict[str, float]) -> None:
         if self.folder is None:
             return
-        events = [Event(wall_time=time.time(), step=step)]
-        for tag, value in values.items():
-            events[0].summary.value.add(tag=tag, simple_value=value)
+        point = Event(wall_time=time.time(), step=step.number)
+        for name, value in values.items():
+            point.summary.value.add(tag=f"{step.series}/{name}", simple_value=value)
+        events = [point]
         if self.file is None:  # A new file for each start, which a TensorBoard that is watching moves on to.
             self.file = self.folder / f"events.out.tfevents.{time.time_ns()}.imtrain"
             events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
@@ -221,9 +322,12 @@ class TBLog:
                 for event in events:
                     RecordWriter(file).write(event.SerializeToString())
 
-    def add_meter(self, step: int, meter: AverageMeter, labels: Sequence[str]) -> None:
-        """One curve for each element of an array-valued meter that has samples."""
-        self.add(step, {f"{meter.name}/{n}": v for n, v in zip(labels, meter.avg, strict=True) if not np.isnan(v)})
+    def clear(self) -> None:
+        """The folder is made at once, as it marks a training run that has not yet saved."""
+        if self.folder:
+            self.folder.mkdir(exist_ok=True)
+        for file in self._files():
+            file.unlink()
 
     def state_dict(self) -> dict[str, int]:
         return {file.name: file.stat().st_size for file in self._files()}
@@ -241,9 +345,3 @@ def save_checkpoint(filename: Path | str, state: dict[str, Any], rank: int = 0) 
     if rank == 0:
         with atomic_write(Path(filename)) as file:
             torch.save(state, file)
-
-
-def save_result(file: Path, result: dict[str, Any]) -> None:
-    """As strict JSON, which has no NaN."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in result.items()}
-    write_text(file, json.dumps(finite, indent=2) + "\n")

@@ -14,9 +14,9 @@ from PIL import Image
 
 from benchmarks import loader
 from benchmarks.common import ROOT, TRAIN, compare, last_logged_rate, linked_data_set, run
-from imtrain.checkpoint import BackgroundWriter
-from imtrain.data.index import walk_images
-from imtrain.hardware import choose_device, core_share
+from imtrain.data.sources.folders import walk_images
+from imtrain.results.writer import BackgroundWriter
+from imtrain.system.hardware import choose_device, core_share
 from utils import save_checkpoint
 
 Figures = dict[str, float]

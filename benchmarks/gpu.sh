@@ -17,7 +17,7 @@ parts=("${@:2}")
 [ ${#parts[@]} -gt 0 ] || parts=(tests resnet18 mobilenet resnet50 features)
 for part in "${parts[@]}"; do
   case $part in
-    tests) "$python" -m pytest tests/test_gpu.py --numprocesses 6 ;;
+    tests) "$python" -m pytest tests/training/test_gpu.py --numprocesses 6 ;;
     resnet18) versus --model resnet18 --compile ;;
     mobilenet) versus --model mobilenetv3_large_100 --compile ;;
     resnet50) versus --model resnet50 --compile --pack --count 25600 ;;

@@ -14,9 +14,10 @@ import psutil
 from torchvision.datasets import ImageFolder
 
 from benchmarks.common import compare
-from imtrain.data.index import SETTLED_NS, scan_class_folders
-from imtrain.data.split import Split
-from imtrain.data.workers import WorkerPool
+from imtrain.data.pipeline.workers import WorkerPool
+from imtrain.data.sources.folders import scan_class_folders
+from imtrain.data.sources.index import SETTLED_NS
+from imtrain.data.sources.split import Split
 
 CLASSES = 1000
 

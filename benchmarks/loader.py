@@ -4,6 +4,7 @@ Each loader runs in a process of its own. The first epoch warms up; the CPU time
 """
 
 import argparse
+import contextlib
 import sys
 import tempfile
 from collections.abc import Callable
@@ -22,25 +23,22 @@ POLICIES = {
 }
 
 Epoch = Callable[[], int]
+HELD = contextlib.ExitStack()  # A loader stays open until its process ends.
 
 
 def imtrain_epoch(data: str, policy: str) -> Epoch:
-    import torch
-
     from global_utils import parse_cmd_options
-    from imtrain import resolve
-    from imtrain.data.datasets import training_data
-    from imtrain.data.loader import Loader
-    from imtrain.data.sampler import TrainingSampler
-    from imtrain.data.samples import build_samples
-    from imtrain.distributed import Cluster
+    from imtrain.cluster.interface import Cluster, Node
+    from imtrain.options.assignments import Assignment
+    from imtrain.options.feeding import build_sampler, open_feed
+    from imtrain.options.plan import make_plan
+    from imtrain.options.start import Start
 
     flags = ["--data_dir", data, "--save_dir", ".", "--dataloader_testing", "--cache", "off", *POLICIES[policy][0]]
-    opt = resolve.planned_runs(parse_cmd_options(flags), Cluster())[0]
-    resolve.resolve_model(opt, Cluster(), None)
-    splits = training_data(opt).splits
-    loader = Loader(build_samples(opt, splits, SIZE, Cluster()), BATCH, SIZE, WORKERS, torch.device("cpu"))
-    sampler, epochs = TrainingSampler(splits["train"].labels, 0, BATCH, BATCH), iter(range(2))
+    opt = parse_cmd_options([*flags, "--batch_size", str(BATCH)])
+    plan = make_plan(Assignment(opt, ".", 0), Start(), Cluster(Node(cores=WORKERS)))
+    loader = HELD.enter_context(open_feed(plan, SIZE)).loader
+    sampler, epochs = build_sampler(plan), iter(range(2))
 
     def epoch() -> int:
         number = next(epochs)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from unittest import mock
 
 import train
-from imtrain.data.loader import Batch, Loader
-from imtrain.data.sampler import Request
-from imtrain.errors import run_command
+from imtrain.data.pipeline.loader import Batch, Loader
+from imtrain.data.pipeline.sampler import Request
+from imtrain.system.errors import run_command
 
 
 class RepeatingLoader(Loader):
@@ -18,5 +18,5 @@ class RepeatingLoader(Loader):
 
 
 if __name__ == "__main__":
-    with mock.patch.object(train, "Loader", RepeatingLoader):
+    with mock.patch("imtrain.options.feeding.Loader", RepeatingLoader):
         run_command(train.main)

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import TRAIN, compare, last_logged_rate, linked_data_set, run
-from imtrain.hardware import core_share
+from imtrain.system.hardware import core_share
 
 Figures = dict[str, float]
 

@@ -12,13 +12,20 @@ INTRODUCTION = """# Options
 
 `docs/make_options.py` writes this page from the parser. `python train.py --help` shows the same flags.
 
-- An unknown flag is an error, and so is a flag that would have no effect, such as `--mixup_alpha` without `--mixup`.
-  `--evaluate_only` and `--dataloader_testing` accept a training command's flags and pass over those they do not use.
-- Later flags win over earlier ones, and the command line wins over `--config`. Each switch has an opposite:
-  `--no_mixup` undoes `--mixup`, and `--hflip` undoes `--no_hflip`.
-- A config file holds `option: value` lines. A run's `options.yaml` is one: it gives back what was chosen for that run,
-  but not its folder, resume flags or worked-out values, such as a rate that was scaled to the batch.
-- Epochs count from 0. The effective batch is the batch per rank × ranks × `--batches_per_allreduce`."""
+## How flags combine
+
+- **A later flag wins.** So a flag that you add to an experiment script always has its effect. An earlier flag that no
+  longer fits is dropped, and the log says so: `--optimizer adamw` drops a script's `--nesterov`, `--lr_mode cosine`
+  drops its `--lr_stage_list`, and `--lr_per_256` drops its `--lr`.
+- A flag that would have no effect is an error, such as `--mixup_alpha` without `--mixup`. So is an unknown flag.
+- Each switch has an opposite: `--no_mixup` undoes `--mixup`, and `--hflip` undoes `--no_hflip`.
+- `--evaluate_only` and `--dataloader_testing` can be added to a training command. They pass over the flags that they
+  do not use.
+- A `--config` file holds `option: value` lines. They count as flags that stand before the command line's.
+- A run's `options.yaml` is such a file. It gives back what you chose for that run. It does not give back the run's
+  folder, its resume flags, or values that were worked out, such as a rate that was scaled to the batch.
+
+Epochs count from 0. The effective batch is the batch per rank × ranks × `--batches_per_allreduce`."""
 
 SCHEDULES = """
 With t going from 0 at the end of the warm-up to 1 at the end of training:

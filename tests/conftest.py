@@ -23,7 +23,9 @@ os.environ.update(
 )
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from helpers import NET, make_images, train  # noqa: E402
+from nets import Net  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -51,3 +53,11 @@ def trained(base, tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def start(tmp_path):
+    torch.manual_seed(1)
+    model = Net(3)
+    torch.save(model.state_dict(), tmp_path / "start.pth")
+    return model, ["--load_parameters_from", tmp_path / "start.pth"]

@@ -6,22 +6,27 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import resource
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 import yaml
 from PIL import Image
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torchvision import transforms
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
-MODELS = ROOT / "tests/models.py"
+MODELS = ROOT / "tests/nets.py"
 NET = f"{MODELS}:Net"
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real images in ../shared are absent")
@@ -70,7 +75,7 @@ class Finished:
 
 
 def _command(module, argv, env, log, prepare):
-    from imtrain.errors import run_command
+    from imtrain.system.errors import run_command
 
     os.setsid()
     os.environ.update(env)
@@ -188,3 +193,61 @@ def inputs_seen(folder, *args, phase="train", **settings):
     spy = Path(tempfile.mkdtemp(dir=folder.parent))
     run = train(folder, *args, env={"TEST_SPY": str(spy)}, **settings)
     return run, [torch.load(file) for file in sorted(spy.glob(f"{phase}-*"))]
+
+
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
+
+
+def torchvision_batch(folder, size=16, resized=18, interpolation=2, mean=MEAN, std=STD):
+    view = [transforms.Resize(resized, interpolation), transforms.CenterCrop(size), transforms.ToTensor()]
+    images, labels = zip(*torchvision.datasets.ImageFolder(folder, transforms.Compose(view)), strict=True)
+    return (torch.stack(images) - mean) / std, torch.tensor(labels)
+
+
+def curves(run):
+    """Every point in the event files, less the times."""
+    files = sorted((run.folder / "tensorboard").iterdir())
+    found = [
+        (v.tag, e.step, v.simple_value)
+        for f in files
+        for e in LegacyEventFileLoader(str(f)).Load()
+        for v in e.summary.value
+    ]
+    return [(tag, step, 0 if tag.endswith(("time", "per_s", "wait")) else value) for tag, step, value in found]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 100
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.0005)
+
+
+def log_generated_code():
+    torch._logging.set_logs(output_code=True)
+
+
+def hide_horovod():
+    sys.modules["horovod"] = None
+
+
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
+
+
+class Copy:
+    """A copy of the code, to edit and run as a user would."""
+
+    def __init__(self, root):
+        self.root = root
+        shutil.copytree(ROOT / "imtrain", root / "imtrain")
+        for script in ROOT.glob("*.py"):
+            shutil.copy(script, root)
+
+    def edit(self, file, old, new):
+        text = (self.root / file).read_text()
+        assert text.count(old) == 1, f"{file} has this {text.count(old)} times:\n{old}"
+        (self.root / file).write_text(text.replace(old, new))
+
+    def train(self, folder, *args, status=0, env=None):
+        return execute([sys.executable, "train.py", *args, "--save_dir", folder], folder, status, env, self.root)

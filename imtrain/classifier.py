@@ -1,0 +1,96 @@
+"""A trained model with its classes and preprocessing. This is what `imtrain.load` returns."""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from imtrain.data.pipeline.loader import Loader
+from imtrain.data.pipeline.normalising import Normaliser
+from imtrain.data.pipeline.sampler import evaluation_requests
+from imtrain.data.pipeline.views import Views
+from imtrain.data.sources.loose import loose_images
+from imtrain.data.sources.split import Split
+from imtrain.models.features import head_input
+from imtrain.models.placing import place_model
+from imtrain.results.checkpoint import read_checkpoint
+from imtrain.system.errors import UserError
+from imtrain.system.hardware import choose_device, core_share, has_native_bf16
+from imtrain.system.settings import restored_generators
+from imtrain.training.precision import Precision
+
+MAX_BATCH, MAX_WORKERS = 256, 16
+IMAGES_PER_WORKER = 16  # For fewer, starting a worker costs more than it saves.
+
+OneImage = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+
+
+class Answers(NamedTuple):
+    """For one batch."""
+
+    indices: np.ndarray
+    rows: Tensor
+    """One for each index, on the CPU."""
+    failures: dict[str, str]
+    """Why each image that has no row is unreadable, by its name."""
+
+
+class Classifier:
+    """`classes` names the outputs. `module` is the torch model, in evaluation mode, on a GPU if there is one."""
+
+    def __init__(self, checkpoint: str | os.PathLike[str], arch: str | None = None) -> None:
+        saved = read_checkpoint(os.path.expanduser(checkpoint))
+        self.classes, self.preprocessing = saved.classes, saved.preprocessing
+        self.device = choose_device()
+        with restored_generators():  # Building draws initial weights.
+            self.module = saved.build_model(arch)
+            place_model(self.module, self.device, [self.preprocessing.val_image_size])
+        # The run's own precision and batch give the run's own answers, but emulating bf16 would take far too long.
+        is_emulated = saved.precision == "bf16" and not has_native_bf16(self.device)
+        self.precision = Precision("fp32" if is_emulated else saved.precision, self.device)
+        self.precision.convert(self.module)
+        self.batch_size = min(saved.options["micro_batch"], MAX_BATCH)
+        self.normaliser = Normaliser(self.preprocessing, self.device)
+
+    def predict(self, images: OneImage | Iterable[OneImage]) -> Tensor:
+        """Probabilities, with a row for each image and a column for each of `classes`."""
+        return self._for_all(images, self.probabilities)
+
+    def embed(self, images: OneImage | Iterable[OneImage]) -> Tensor:
+        """The head's input, with a row for each image."""
+        return self._for_all(images, self.embeddings)
+
+    def probabilities(self, batch: Tensor) -> Tensor:
+        """Of normalised images on the device."""
+        return self.precision.logits(self.module, batch).softmax(1)
+
+    def embeddings(self, batch: Tensor) -> Tensor:
+        with torch.no_grad(), self.precision.autocast():
+            return head_input(self.module, batch.to(self.precision.input_type), len(self.classes))
+
+    def _for_all(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        split, table = loose_images(images), torch.zeros(0)
+        with contextlib.closing(self.answers(split, compute)) as batches:
+            for indices, rows, failures in batches:
+                for name, reason in failures.items():  # Leaving its row out would shift all the others.
+                    raise UserError(f"cannot read {name}: {reason}. Mend it, or leave it out.")
+                if not len(table):
+                    table = rows.new_empty(len(split), rows.shape[1])
+                table[indices] = rows
+        return table
+
+    def answers(self, images: Split, compute: Callable[[Tensor], Tensor]) -> Generator[Answers, None, None]:
+        """A batch at a time, so that memory does not grow with the number of images."""
+        size, batch_size = self.preprocessing.val_image_size, min(self.batch_size, len(images))
+        workers = min(core_share(), MAX_WORKERS, len(images) // IMAGES_PER_WORKER)
+        views = {"all": Views(images, self.preprocessing, size)}
+        self.module.eval()
+        with contextlib.closing(Loader(views, batch_size, workers, self.device)) as loader:
+            for batch in loader.batches("all", evaluation_requests(len(images), batch_size), size):
+                rows = compute(self.normaliser.plain(batch.pixels)).cpu() if len(batch.indices) else torch.zeros(0, 0)
+                yield Answers(batch.indices, rows, batch.failures)

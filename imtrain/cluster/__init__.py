@@ -1,0 +1,1 @@
+"""Several processes behind one small interface."""

@@ -1,0 +1,60 @@
+"""Meet the other ranks, by the back end that the launcher and `--dist_mode` call for, and part from them."""
+
+import atexit
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from imtrain.cluster.interface import Cluster
+from imtrain.cluster.launchers import choose_backend, detect_launch
+from imtrain.cluster.torch_backend import TorchCluster
+from imtrain.system.errors import Stopped, UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterFlags:
+    dist_mode: str
+    world_size: int
+    rank: int
+    gpu: int | None
+    dist_timeout: float
+
+
+def _connect(flags: ClusterFlags) -> Cluster:
+    launch = detect_launch(flags.world_size, flags.rank)
+    backend = choose_backend(flags.dist_mode, launch)
+    if flags.gpu is not None and launch.size > 1 and launch.launcher != "--world-size":
+        raise UserError(f"--gpu is for one process. Under {launch.launcher}, choose GPUs with CUDA_VISIBLE_DEVICES.")
+    if flags.dist_mode == "single" and not torch.cuda.is_available():
+        raise UserError("--dist_mode single trains on one GPU, and torch sees none. Use --dist_mode cpu.")
+    cluster = Cluster()
+    if backend == "horovod":
+        from imtrain.cluster.horovod_backend import HorovodCluster
+
+        cluster = HorovodCluster(launch, flags.dist_timeout)
+    elif backend != "single":
+        cluster = TorchCluster(backend, launch, flags.dist_timeout)
+    cluster.settle(flags.gpu, cpu_only=flags.dist_mode == "cpu")
+    return cluster
+
+
+@contextlib.contextmanager
+def connected(flags: ClusterFlags, owns_process: bool) -> Iterator[Cluster]:
+    """All the launcher's processes. In a user's program they stay connected until it ends, as MPI starts only once."""
+    world = _connect(flags)
+
+    def part() -> None:
+        world.barrier()  # A launcher kills all ranks once one has left, so none leaves before the files are synced.
+        if owns_process:
+            world.close()
+        elif world.backend != "single":
+            atexit.register(world.close)
+
+    try:
+        yield world
+    except Stopped:
+        part()
+        raise
+    part()  # Not after an error, which the other ranks may not have had.

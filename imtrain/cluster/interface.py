@@ -1,0 +1,118 @@
+"""One small interface to the cluster. `Cluster` itself is the single process; the back ends override it."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from imtrain.system.errors import UserError
+from imtrain.system.hardware import choose_device, core_share
+
+T = TypeVar("T")
+CPU = torch.device("cpu")
+
+
+class Node(NamedTuple):
+    """This rank's machine, and its share of it."""
+
+    name: str = ""
+    ranks: int = 1
+    cores: int = 1
+    device: torch.device = CPU
+
+
+class Replica:
+    """A module whose gradients end up averaged over the ranks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    @contextlib.contextmanager
+    def batch(self, number: int, total: int) -> Iterator[None]:
+        """Wraps forward and backward of each of an update's batches. The one reduction is done after the last."""
+        yield
+
+
+class Cluster:
+    backend, rank, size = "single", 0, 1
+
+    def __init__(self, node: Node | None = None) -> None:
+        self.node = node or Node()
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.node.device
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """The sum over all ranks, in place."""
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        return value
+
+    def replicate(self, module: nn.Module, fp16: bool, has_unused: bool) -> Replica:
+        return Replica(module)
+
+    def close(self) -> None:
+        """Leave the cluster in good order."""
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has raised it. This runs on the host, so it does not stall a GPU."""
+        if self.size == 1:
+            return list(flags)
+        return self.sum_(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
+
+    def barrier(self) -> None:
+        self.any(True)
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0. All ranks get its result, or its refusal."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = action()
+            except UserError as error:
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def settle(self, gpu: int | None, cpu_only: bool = False) -> None:
+        """Share out the node's cores and GPUs between its ranks."""
+        name = socket.gethostname()
+        everyone = self.gather((name, os.sched_getaffinity(0)))
+        neighbours = [rank for rank, (host, _) in enumerate(everyone) if host == name]
+        if gpu is None and self.size > 1 and torch.cuda.is_available():
+            gpu = neighbours.index(self.rank) % torch.cuda.device_count()
+        cores = core_share([everyone[rank][1] for rank in neighbours])
+        self.node = Node(name, len(neighbours), cores, CPU if cpu_only else choose_device(gpu))
+        threads = os.environ.get("OMP_NUM_THREADS")
+        # torchrun sets OMP_NUM_THREADS=1 where the user has set nothing.
+        is_torchruns_choice = threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ and len(neighbours) > 1
+        if threads is None or is_torchruns_choice:
+            torch.set_num_threads(cores)
+
+
+def reduce_tensor(tensor: Tensor, cluster: Cluster, mean: bool = False) -> Tensor:
+    """The sum or the mean over all ranks, as a new tensor."""
+    total = cluster.sum_(tensor.detach().clone(memory_format=torch.contiguous_format))
+    return total / cluster.size if mean else total
+
+
+def concat_all_gather(tensor: Tensor, cluster: Cluster) -> Tensor:
+    """All ranks' tensors joined along the first dimension, in which they may differ."""
+    return torch.cat(cluster.gather(tensor.detach().cpu())).to(tensor.device)

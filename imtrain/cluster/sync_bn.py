@@ -1,0 +1,88 @@
+"""Batch statistics over all ranks, on any back end and device.
+
+No layer is replaced. The call to `F.batch_norm` is, so a subclass that adds an activation, as timm's do, keeps it.
+"""
+
+import contextlib
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from imtrain.cluster.interface import Cluster, reduce_tensor
+
+_BATCH_NORM = inspect.signature(F.batch_norm)
+
+
+class _Normalise(torch.autograd.Function):
+    """Batch norm by statistics that all ranks' batches went into. It is made of torch's own batch-norm kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, stats: Tensor, eps: float, cluster: Cluster) -> Any:
+        ctx.save_for_backward(x, weight, stats)
+        ctx.eps, ctx.cluster = eps, cluster
+        mean, variance = stats
+        return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0, eps)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight, (mean, variance) = ctx.saved_tensors
+        inverse_std = (variance + ctx.eps).rsqrt()
+        grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+            grad, x, weight, mean, variance, mean, inverse_std, False, ctx.eps, [True, True, True]
+        )
+        # That held the statistics fixed. The gradient through them is, for each channel, linear in the normalised x.
+        sums = reduce_tensor(torch.stack([grad_weight, grad_bias]), ctx.cluster, mean=True)
+        slope, offset = sums * (weight * inverse_std / -(x.numel() // x.shape[1]))
+        grad_x += torch.native_batch_norm(x, slope, offset, mean, variance, False, 0, ctx.eps)[0]
+        return grad_x, grad_weight, grad_bias, None, None, None
+
+
+@torch.compiler.disable
+def _batch_norm(
+    cluster: Cluster,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """The sampler gives all ranks batches of one size, so their moments weigh the same."""
+    count = input.numel() // input.shape[1] * cluster.size
+    with torch.no_grad():
+        ones = torch.ones(input.shape[1], device=input.device)
+        # The two throw-away buffers make the kernel answer in fp32 for 16-bit input.
+        mean, variance = torch.stack(torch.batch_norm_update_stats(input, ones.clone(), ones.clone(), 0)).double()
+        mean, square = reduce_tensor(torch.stack([mean, variance + mean**2]), cluster, mean=True)
+        stats = torch.stack([mean, (square - mean**2).clamp_(min=0)]).float()
+        if running_mean is not None and running_var is not None:
+            mean, variance = stats
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_((variance * (count / (count - 1))).to(running_var.dtype), momentum)
+    weight = ones if weight is None else weight.float()
+    bias = torch.zeros_like(ones) if bias is None else bias.float()
+    return _Normalise.apply(input, weight, bias, stats, eps, cluster)
+
+
+class _SyncedBatchNorm(TorchFunctionMode):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self.cluster = cluster
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            call = _BATCH_NORM.bind(*args, **(kwargs or {}))
+            call.apply_defaults()
+            if call.arguments.pop("training"):
+                return _batch_norm(self.cluster, **call.arguments)
+        return func(*args, **(kwargs or {}))
+
+
+def synced_batch_norm(cluster: Cluster, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Inside this context, batch norm that is training takes its statistics from all ranks."""
+    return _SyncedBatchNorm(cluster) if enabled and cluster.size > 1 else contextlib.nullcontext()

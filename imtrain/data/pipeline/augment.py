@@ -1,0 +1,101 @@
+"""What a worker does to one training image: crop, flip, the policies, and the choice of a box to erase."""
+
+import dataclasses
+import math
+import random
+
+import numpy as np
+import torch
+
+from imtrain.data.pipeline.decode import Box, Picture, to_pillow
+from imtrain.data.pipeline.policies import AugmentFlags, Policy, build_policies
+from imtrain.data.pipeline.preprocessing import Preprocessing, resize, strongest_shrink
+from imtrain.system.settings import seed_libraries
+
+PADDING = 4
+NO_BOX = Box(0, 0, 0, 0)
+# torchvision's ranges for a box's share of the area, and for its aspect.
+CROP_SHARE, CROP_ASPECT = (0.08, 1), (3 / 4, 4 / 3)
+ERASED_SHARE, ERASED_ASPECT = (0.02, 0.33), (0.3, 3.3)
+
+
+def resized_crop(picture: Picture, box: Box, size: int, interpolation: str) -> np.ndarray:
+    return resize(picture.region(box, strongest_shrink(min(box.height, box.width), size)), size, size, interpolation)
+
+
+def _random_box(
+    rng: random.Random, height: int, width: int, share: tuple[float, float], aspect: tuple[float, float]
+) -> Box | None:
+    """A box with a uniform share of the area and a log-uniform aspect, if one of ten tries fits."""
+    narrowest, widest = aspect
+    for _ in range(10):
+        area = height * width * rng.uniform(*share)
+        ratio = math.exp(rng.uniform(math.log(narrowest), math.log(widest)))
+        box_height, box_width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < box_height <= height and 0 < box_width <= width:
+            top = int(rng.random() * (height - box_height + 1))
+            left = int(rng.random() * (width - box_width + 1))
+            return Box(top, left, box_height, box_width)
+    return None
+
+
+def random_crop_box(rng: random.Random, height: int, width: int) -> Box:
+    """A draw from the distribution of torchvision's RandomResizedCrop."""
+    box = _random_box(rng, height, width, CROP_SHARE, CROP_ASPECT)
+    if box is not None:
+        return box
+    box_height, box_width = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    return Box((height - box_height) // 2, (width - box_width) // 2, box_height, box_width)
+
+
+def _padded_crop(pixels: np.ndarray, rng: random.Random, fill: tuple[int, ...]) -> np.ndarray:
+    """The border is zero after normalising. A black one costs about three points in a short CIFAR-10 run."""
+    size = len(pixels)
+    side = size + 2 * PADDING
+    padded = np.full((side, side, 1), int.from_bytes(fill, "little"), "<u4").view(np.uint8)  # A pixel at a time.
+    padded[PADDING:-PADDING, PADDING:-PADDING] = pixels
+    top, left = (int(rng.random() * (2 * PADDING + 1)) for _ in range(2))
+    return padded[top : top + size, left : left + size]
+
+
+def _mirrored(pixels: np.ndarray) -> np.ndarray:
+    """As an int32 a pixel moves in one piece, which makes the copy several times faster."""
+    whole_pixels = torch.from_numpy(pixels.view(np.int32)[:, :, 0])
+    return whole_pixels.flip(1).numpy()[:, :, None].view(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    preprocessing: Preprocessing
+    hflip: bool = True
+    policies: list[Policy] = dataclasses.field(default_factory=list)
+    erase_probability: float = 0
+
+    def apply(self, picture: Picture, rng: random.Random, out: np.ndarray) -> Box:
+        """Write a random view into `out`, and return the box for the device to erase. `rng` decides everything."""
+        size = len(out)
+        if self.preprocessing.crop == "pad":
+            pixels = self.preprocessing.evaluation_view(picture, size)
+            pixels = _padded_crop(pixels, rng, self.preprocessing.mean_colour)
+        else:
+            box = random_crop_box(rng, picture.height, picture.width)
+            pixels = resized_crop(picture, box, size, self.preprocessing.interpolation)
+        if self.hflip and rng.random() < 0.5:
+            pixels = _mirrored(pixels)
+        out[:] = pixels
+        if self.policies:
+            seed_libraries(rng.getrandbits(32))  # torchvision's and timm's policies take no generator.
+            image = to_pillow(out)
+            for policy in self.policies:
+                image = policy(image, rng)
+            out[:] = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(out.shape)
+        if rng.random() < self.erase_probability:
+            return _random_box(rng, size, size, ERASED_SHARE, ERASED_ASPECT) or NO_BOX
+        return NO_BOX
+
+
+def build_augmentation(flags: AugmentFlags, preprocessing: Preprocessing) -> Augmentation | None:
+    if flags.no_data_augment:
+        return None
+    erase_probability = flags.random_erase_prob if flags.random_erase else 0
+    return Augmentation(preprocessing, not flags.no_hflip, build_policies(flags, preprocessing), erase_probability)

@@ -1,0 +1,19 @@
+"""All that the pipeline asks of a data source."""
+
+from typing import Protocol
+
+import numpy as np
+
+from imtrain.data.pipeline.decode import Picture
+
+
+class LabelledImages(Protocol):
+    @property
+    def labels(self) -> np.ndarray: ...
+
+    def __len__(self) -> int: ...
+
+    def path(self, index: int) -> str:
+        """What to call the image in a message."""
+
+    def open(self, index: int) -> Picture: ...

@@ -1,0 +1,67 @@
+"""The augmentations that follow the crop and the flip. Each is a function of a picture and a generator."""
+
+import dataclasses
+import random
+from collections.abc import Callable
+
+from PIL import Image
+
+from imtrain.data.pipeline.preprocessing import SMALL_IMAGE, Preprocessing
+from imtrain.system.errors import UserError, first_line
+
+Policy = Callable[[Image.Image, random.Random], Image.Image]
+"""It gives an RGB image of the size that it got. Its generator depends on the seed, epoch and position alone."""
+Transform = Callable[[Image.Image], Image.Image]
+
+
+@dataclasses.dataclass(frozen=True)
+class AugmentFlags:
+    no_data_augment: bool
+    no_hflip: bool
+    auto_augment: bool
+    trivial_augment: bool
+    rand_augment: str | None
+    color_jitter: float | None
+    random_erase: bool
+    random_erase_prob: float
+
+
+def build_policies(flags: AugmentFlags, preprocessing: Preprocessing) -> list[Policy]:
+    """In the order in which they are applied."""
+    policies = [_as_policy(transform) for transform in _library_transforms(flags, preprocessing)]
+    return policies
+
+
+def _as_policy(transform: Transform) -> Policy:
+    return lambda image, rng: transform(image)
+
+
+def _library_transforms(flags: AugmentFlags, preprocessing: Preprocessing) -> list[Transform]:
+    """Rotations and shears sample the nearest pixel, which is torchvision's default and half the cost."""
+    if not (flags.auto_augment or flags.trivial_augment or flags.rand_augment or flags.color_jitter):
+        return []  # Importing torchvision takes a second.
+    from torchvision.transforms import v2
+
+    transforms: list[Transform] = []
+    fill = preprocessing.mean_colour
+    if flags.auto_augment:
+        is_small = preprocessing.input_image_size <= SMALL_IMAGE
+        transforms.append(v2.AutoAugment(v2.AutoAugmentPolicy["CIFAR10" if is_small else "IMAGENET"], fill=fill))
+    if flags.trivial_augment:
+        transforms.append(v2.TrivialAugmentWide(fill=fill))
+    if flags.rand_augment:
+        transforms.append(_rand_augment(flags.rand_augment, fill))
+    if strength := flags.color_jitter:
+        transforms.append(v2.ColorJitter(brightness=strength, contrast=strength, saturation=strength))
+    return transforms
+
+
+def _rand_augment(setting: str, fill: tuple[int, ...]) -> Transform:
+    from timm.data import rand_augment_transform
+
+    config = f"rand-m{setting}-mstd0.5-inc1" if setting.isdigit() else setting
+    try:
+        return rand_augment_transform(config, {"img_mean": fill, "interpolation": Image.Resampling.NEAREST})
+    except (AssertionError, ValueError) as error:
+        example = "Give a magnitude such as 9, or a policy such as rand-m9-mstd0.5-inc1."
+        raise UserError(f"timm refuses --rand_augment {config} ({first_line(error)}). {example}") from error

@@ -1,0 +1,1 @@
+"""From folders, tables, packs and built-in sets to labelled splits."""

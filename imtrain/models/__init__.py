@@ -1,0 +1,1 @@
+"""Building models, loading their weights, and looking inside them."""

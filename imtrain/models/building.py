@@ -1,0 +1,52 @@
+"""The model that a run starts from: built, initialised or loaded, the same on all ranks, and on its device."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from imtrain.cluster.interface import Cluster
+from imtrain.models.architecture import Architecture
+from imtrain.models.layers import initialise, set_batch_norm
+from imtrain.models.libraries import published_settings
+from imtrain.models.placing import place_model
+from imtrain.models.weights import Weights, load_weights
+from imtrain.system.errors import UserError
+
+log = logging.getLogger("imtrain")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFlags:
+    pretrained: bool
+    weight_init: str
+    strict_load: bool
+    evaluate_only: bool
+    bn_momentum: float | None
+
+
+def build_model(
+    architecture: Architecture,
+    flags: ModelFlags,
+    weights: Weights | None,
+    sizes: Iterable[int],
+    cluster: Cluster,
+    options: Mapping[str, Any],
+) -> nn.Module:
+    """In fp32. `weights` take the place of published ones. `options` are for a model file that asks for `opt`."""
+    classes, is_published = architecture.num_classes, flags.pretrained and weights is None
+    model = architecture.build(options, pretrained=is_published)
+    if not is_published:
+        initialise(model, flags.weight_init)
+    elif (published := published_settings(architecture.arch)["num_classes"]) != classes:
+        log.info("The published head is for %d classes, so it was reset for %d.", published, classes)
+    if weights is not None:
+        load_weights(model, weights, classes, may_reset_head=not (flags.strict_load or flags.evaluate_only))
+    set_batch_norm(model, momentum=flags.bn_momentum)
+    if cluster.size > 1:
+        model.load_state_dict(cluster.on_main(model.state_dict))
+    if (outputs := place_model(model, cluster.device, sizes)) != classes:
+        raise UserError(f"the model has {outputs} outputs for {classes} classes. Make it use num_classes.")
+    return model

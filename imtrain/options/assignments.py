@@ -1,0 +1,51 @@
+"""Which runs this process takes part in, and in which folders. One command can be several folds, or a run per rank."""
+
+import dataclasses
+import os
+
+from imtrain.cluster.interface import Cluster
+from imtrain.options.parsed import Options
+from imtrain.results.folds import fold_name
+from imtrain.results.run_folder import RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    asked: Options
+    """As parsed, but with this run's own --save_dir and --cv_id."""
+    top_dir: str
+    """The command's --save_dir."""
+    seed: int
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.asked.record(RunFolder)
+
+
+def trains_all_folds(opt: Options) -> bool:
+    return bool(opt.num_cv_folds) and opt.cv_id is None and not (opt.evaluate_only or opt.dataloader_testing)
+
+
+def assign_runs(opt: Options, top_dir: str, world: Cluster, cluster: Cluster) -> list[Assignment]:
+    """`cluster` is the ranks that train together: all of `world`, or with --independent_training, this one."""
+    rank, ranks = (world.rank, world.size) if opt.independent_training else (0, 1)
+    if trains_all_folds(opt):
+        folds_of_job = list(range(opt.num_cv_folds))[opt.job_id or 0 :: opt.num_job_splits]
+        own_folds = folds_of_job[rank::ranks]
+        runs = [opt.replaced(save_dir=os.path.join(top_dir, fold_name(fold)), cv_id=fold) for fold in own_folds]
+    else:
+        folder = os.path.join(top_dir, f"rank{rank}") if opt.independent_training else top_dir
+        runs = [_aside_unless_training(opt.replaced(save_dir=folder), cluster)]
+    return [Assignment(run, top_dir, opt.seed + rank) for run in runs]
+
+
+def _aside_unless_training(opt: Options, cluster: Cluster) -> Options:
+    """An evaluation or a loader test may be given a training command's flags, and so its folder."""
+    if not (opt.evaluate_only or opt.dataloader_testing):
+        return opt
+    folder = opt.record(RunFolder)
+    if opt.evaluate_only and opt.auto_resume and not (opt.resume or opt.load_parameters_from):
+        file = cluster.on_main(folder.file_to_resume)
+        opt = opt.replaced(resume=str(file) if file else None)
+    name = "evaluation" if opt.evaluate_only else "loader_test"
+    return opt.replaced(save_dir=str(cluster.on_main(lambda: folder.aside_from_training(name))))

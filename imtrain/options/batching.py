@@ -1,0 +1,52 @@
+"""Work out the batch sizes, and the rates that grow with them."""
+
+import dataclasses
+
+from imtrain.data.pipeline.sampler import MIN_TRAINING_BATCH
+from imtrain.options.parsed import Options
+from imtrain.system.arithmetic import divide_up
+
+SGD_FAMILY = ("sgd", "momentum", "nesterov", "lars", "larc")
+ADAPTIVE_RATES = {"adadelta": 1.0, "adagrad": 1e-2, "lamb": 5e-3, "lion": 1e-4}
+ADAPTIVE_RATE = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    batch_size: int
+    """Over all ranks."""
+    batch_size_per_gpu: int
+    micro_batch: int
+    """What a rank runs at once."""
+    effective_batch: int
+    """The images of one update."""
+    lr: float
+    target_lr: float
+
+
+def is_batch_open(opt: Options) -> bool:
+    """Whether --auto_batch_size is to choose the batch, and not only to split it."""
+    return opt.auto_batch_size and "batch_size" not in opt.given and "batch_size_per_gpu" not in opt.given
+
+
+def plan_batching(opt: Options, images: int, ranks: int, fitting: int | None = None) -> Batching:
+    """`fitting` is the most images that a rank has the memory for."""
+    total = opt.batch_size_per_gpu * ranks if opt.batch_size_per_gpu else opt.batch_size
+    per_rank = divide_up(total, ranks)
+    micro_batch = min(per_rank, divide_up(images, ranks))
+    if fitting:
+        parts = divide_up(micro_batch, fitting)
+        micro_batch = divide_up(micro_batch, parts)
+    if not opt.evaluate_only:
+        micro_batch = max(micro_batch, MIN_TRAINING_BATCH)
+    effective = total * opt.batches_per_allreduce
+    target_lr = opt.target_lr_per_256 * effective / 256 if opt.target_lr is None else opt.target_lr
+    return Batching(total, per_rank, micro_batch, effective, _peak_rate(opt, effective), target_lr)
+
+
+def _peak_rate(opt: Options, effective_batch: int) -> float:
+    if opt.lr is not None:
+        return opt.lr
+    if "lr_per_256" in opt.given or any(name in opt.optimizer for name in SGD_FAMILY):
+        return opt.lr_per_256 * effective_batch / 256
+    return next((rate for name, rate in ADAPTIVE_RATES.items() if name in opt.optimizer), ADAPTIVE_RATE)

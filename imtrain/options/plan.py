@@ -1,0 +1,149 @@
+"""Work out all that the user left open, from the weights, the data and the machine.
+
+Training, evaluation and the loader test all start with `make_plan`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from imtrain.cluster.interface import Cluster
+from imtrain.data.pipeline.preprocessing import SMALL_IMAGE, Preprocessing
+from imtrain.data.sources.datasets import Data, DataFlags, TrainedOn, evaluation_data, training_data
+from imtrain.models.architecture import Architecture, check_arch
+from imtrain.options.assignments import Assignment
+from imtrain.options.batching import Batching, is_batch_open, plan_batching
+from imtrain.options.config import options_yaml
+from imtrain.options.parsed import Options
+from imtrain.options.start import Start, inherit
+from imtrain.results.checkpoint import Checkpoint, Description
+from imtrain.results.resuming import check_resume
+from imtrain.results.run_folder import RunFolder
+from imtrain.system.errors import UserError
+from imtrain.training.precision import Precision, choose_precision
+
+MAX_AUTO_BATCH, MIN_AUTO_UPDATES = 1024, 8  # Beyond these, a batch that fits no longer trains well.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    assignment: Assignment
+    cluster: Cluster
+    inherited: Options
+    """The options as asked, with what the weights bring."""
+    data: Data
+    architecture: Architecture
+    preprocessing: Preprocessing
+    precision: Precision
+    batching: Batching
+
+    @functools.cached_property
+    def opt(self) -> Options:
+        """Every flag with the value that this run has for it, so that `opt.lr` is never None or out of date."""
+        records = (self.architecture, self.preprocessing, self.batching)
+        values = {name: value for record in records for name, value in dataclasses.asdict(record).items()}
+        flags = {name: value for name, value in values.items() if name in self.inherited}
+        return self.inherited.replaced(**flags, precision=self.precision.name)
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.assignment.folder
+
+    @property
+    def workers(self) -> int:
+        return min(self.opt.workers_per_gpu, self.cluster.node.cores)
+
+    def settled(self) -> dict[str, Any]:
+        """`opt` and the facts that are no flags: for options.yaml, the checkpoint and a model file's `opt`."""
+        return vars(self.opt) | {
+            "top_dir": self.assignment.top_dir,
+            "run_seed": self.assignment.seed,
+            "backend": self.cluster.backend,
+            "ranks": self.cluster.size,
+            "images": self.data.sizes,
+            "micro_batch": self.batching.micro_batch,
+            "effective_batch": self.batching.effective_batch,
+        }
+
+    def yaml(self) -> str:
+        return options_yaml(self.settled(), self.opt.given)
+
+    def describe(self) -> Description:
+        return Description(
+            classes=self.data.classes,
+            architecture=self.architecture,
+            preprocessing=self.preprocessing,
+            precision=self.precision.name,
+            options=self.settled(),
+            held_out_of=self.data.held_out_of,
+        )
+
+
+def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
+    opt = inherit(assignment.asked, start.checkpoint)
+    if not opt.dataloader_testing:
+        check_arch(opt.arch)
+    preprocessing = _plan_preprocessing(opt)
+    apex_level = opt.apex_opt_level if opt.apex else None
+    precision = Precision(choose_precision(opt.precision, opt.fp16, apex_level, cluster.device), cluster.device)
+    data = _plan_data(opt, start.checkpoint)
+    architecture = dataclasses.replace(opt.record(Architecture), num_classes=len(data.classes))
+    batching = plan_batching(opt, len(data.val if opt.evaluate_only else data.train), cluster.size)
+    plan = Plan(assignment, cluster, opt, data, architecture, preprocessing, precision, batching)
+    if start.resumed:
+        check_resume(start.resumed, plan.describe())
+    return plan
+
+
+def _plan_preprocessing(opt: Options) -> Preprocessing:
+    wants_centre = "input_image_crop" in opt.given and opt.input_image_crop < 1
+    crop = opt.crop
+    if crop == "auto":
+        crop = "pad" if opt.input_image_size <= SMALL_IMAGE and not wants_centre else "resized"
+    if crop == "pad" and wants_centre:
+        raise UserError("--input_image_crop needs --crop resized: with pad, the whole image is evaluated.")
+    if (opt.progressive_resize or 0) > opt.input_image_size:
+        raise UserError(f"--progressive_resize is above the full size of {opt.input_image_size} px. Lower it.")
+    val_image_size = opt.val_image_size or opt.input_image_size
+    return dataclasses.replace(opt.record(Preprocessing), crop=crop, val_image_size=val_image_size)
+
+
+def _plan_data(opt: Options, checkpoint: Checkpoint | None) -> Data:
+    """With a class for each of the model's outputs."""
+    if not opt.evaluate_only:
+        data = training_data(opt.record(DataFlags))
+    elif checkpoint:
+        trained_on = TrainedOn(checkpoint.options["data_dir"], checkpoint.classes, checkpoint.held_out_of)
+        data = evaluation_data(opt.record(DataFlags), trained_on)
+    else:
+        data = evaluation_data(opt.record(DataFlags), None)
+    classes = data.classes
+    outputs = opt.num_classes or len(classes)
+    if outputs < len(classes):
+        whose = "--num_classes is" if "num_classes" in opt.given else "the weights are for"
+        raise UserError(
+            f"the data has {len(classes)} classes, but {whose} {outputs}, so {classes[outputs]!r} "
+            "would have no output. Drop --num_classes, or check --data_dir."
+        )
+    if outputs > len(classes) and opt.evaluate_only and "num_classes" not in opt.given:
+        raise UserError(
+            f"the weights are for {outputs} classes and the data has {len(classes)}. "
+            "For ImageNet's WordNet folders, give --dataset imagenet; for other classes, fine-tune first."
+        )
+    return data.with_outputs(outputs)
+
+
+def fit_batch(
+    plan: Plan, resumed: Checkpoint | None, measure: Callable[[Cluster], int], round_batch: Callable[[int], int]
+) -> Plan:
+    """The plan under --auto_batch_size. `measure` tells how many images fit in memory, which takes the model."""
+    opt, images, ranks = plan.inherited, len(plan.data.train), plan.cluster.size
+    # Free memory changes from day to day, and a resumed run must not.
+    fitting = resumed.options["micro_batch"] if resumed else measure(plan.cluster)
+    if is_batch_open(opt) and resumed:
+        opt = opt.replaced(batch_size=resumed.options["batch_size"])
+    elif is_batch_open(opt):
+        wanted = max(1, min(fitting, MAX_AUTO_BATCH, images // (MIN_AUTO_UPDATES * ranks)))
+        opt = opt.replaced(batch_size_per_gpu=min(fitting, round_batch(wanted)))
+    return dataclasses.replace(plan, batching=plan_batching(opt, images, ranks, fitting))

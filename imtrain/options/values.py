@@ -1,0 +1,65 @@
+"""Types for argparse: each turns a flag's text into a checked value."""
+
+import argparse
+import ast
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from imtrain.models.model_files import names_python_file, split_reference
+
+
+def number(kind: type, low: float, high: float = math.inf, *, strict: bool = False) -> Callable[[str], Any]:
+    """A finite number from `low` to `high`, or with `strict`, above `low`."""
+    wanted = f"{'a whole' if kind is int else 'a'} number {'above' if strict else 'of at least'} {low}"
+    wanted += f" and at most {high}" if high < math.inf else ""
+
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not (low <= value <= high and math.isfinite(value)) or (strict and value == low):
+            raise argparse.ArgumentTypeError(f"give {wanted}, not {text!r}")
+        return value
+
+    return parse
+
+
+def path(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty (is a shell variable unset?)")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def architecture(text: str) -> str:
+    if not names_python_file(text):
+        return text
+    file, name = split_reference(text)
+    return f"{os.path.normpath(file)}:{name}"
+
+
+def epoch_list(text: str) -> str | None:
+    epochs = [number(int, 0)(part) for part in text.strip("[] ").split(",") if part.strip()]
+    return ",".join(map(str, sorted(epochs))) or None
+
+
+def key_value(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.isidentifier():
+        raise argparse.ArgumentTypeError(f"give KEY=VALUE, not {text!r}")
+    try:
+        # As a string, "false" would be true.
+        return key, ast.literal_eval(value.capitalize() if value.lower() in ("true", "false", "none") else value)
+    except (ValueError, SyntaxError):
+        return key, value
+
+
+count, index = number(int, 1), number(int, 0)
+positive, amount = number(float, 0, strict=True), number(float, 0)
+share, positive_share = number(float, 0, 1), number(float, 0, 1, strict=True)
+
+
+def loss_scale(text: str) -> str:
+    return text if text == "dynamic" else str(positive(text))

@@ -1,0 +1,1 @@
+"""What a run leaves behind: checkpoints, its folder, scores and the report."""

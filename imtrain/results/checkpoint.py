@@ -1,0 +1,113 @@
+"""The checkpoint's schema: what a file holds, and how it is read. docs/checkpoints.md describes it for users."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from imtrain.data.pipeline.preprocessing import Preprocessing
+from imtrain.models.architecture import Architecture
+from imtrain.models.model_files import names_python_file
+from imtrain.models.weights import Weights, load_weights, read_tensor_file
+from imtrain.system.errors import UserError
+
+FORMAT_VERSION = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """The part of a checkpoint that stays the same while a run goes on."""
+
+    classes: list[str]
+    architecture: Architecture
+    preprocessing: Preprocessing
+    precision: str
+    options: dict[str, Any]
+    held_out_of: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint(Description):
+    run_id: str
+    epoch: int
+    state_dict: dict[str, Tensor]
+    training: dict[str, Any]
+    """The state of each part of the training, by the part's name."""
+    rank_statistics: list[list[Tensor]]
+    live_state_dict: dict[str, Tensor] | None = None
+    """The weights that were being trained, where `state_dict` holds their average."""
+    file: str = ""
+    """Where it was read from. This is not stored."""
+
+    def content(self) -> dict[str, Any]:
+        """Plain data, which torch loads without running code."""
+        content = {"format_version": FORMAT_VERSION, **vars(self)}
+        content["architecture"] = dataclasses.asdict(self.architecture)
+        content["preprocessing"] = dataclasses.asdict(self.preprocessing)
+        del content["file"]
+        if self.live_state_dict is None:
+            del content["live_state_dict"]
+        return content
+
+    @classmethod
+    def of(cls, content: dict[str, Any], file: Path | str = "") -> "Checkpoint":
+        version = content["format_version"]
+        if version > FORMAT_VERSION:
+            raise UserError(f"{file} has format_version {version}, which is newer. Update imtrain.")
+        if version == 1:
+            content = _from_version_1(content)
+        fields = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
+        fields["architecture"] = Architecture(**content["architecture"])
+        fields["preprocessing"] = Preprocessing(**content["preprocessing"])
+        return cls(**fields, file=str(file))
+
+    @property
+    def weights(self) -> Weights:
+        """Those that earned its score."""
+        return Weights(self.state_dict, self.file)
+
+    @property
+    def weights_to_resume(self) -> Weights:
+        return Weights(self.live_state_dict or self.state_dict, self.file)
+
+    def trusted_arch(self, given: str | None, flag: str = "--arch") -> str:
+        """The architecture to build. A Python file is run only if the user names it."""
+        stored = self.architecture.arch
+        if given is None and names_python_file(stored):
+            raise UserError(f"the checkpoint's model comes from a Python file. If you trust it, pass {flag} {stored}")
+        return given or stored
+
+    def build_model(self, arch: str | None, flag: str = "--arch") -> nn.Module:
+        """With its weights, on the CPU, in evaluation mode."""
+        model = dataclasses.replace(self.architecture, arch=self.trusted_arch(arch, flag)).build(self.options)
+        load_weights(model, self.weights, self.architecture.num_classes, may_reset_head=False)
+        return model.eval()
+
+
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    training = dict(content["training"])
+    projections = training.pop("projections")
+    training["objective"] = {f"distillation.projections.{name}": value for name, value in projections.items()}
+    progress = training["progress"] = dict(training["progress"])
+    best_top1 = progress.pop("best_top1")
+    progress["best_scores"] = {"top1": best_top1} if best_top1 >= 0 else {}
+    updater = training["updater"] = dict(training["updater"])
+    updater["failures_in_a_row"], updater["skipped_updates"] = updater.pop("failures")
+    return content | {"training": training}
+
+
+def read_weights(file: Path | str) -> tuple[Weights, Checkpoint | None]:
+    """The weights in any file of weights, and all the rest if imtrain wrote it."""
+    content = read_tensor_file(file)
+    is_ours = isinstance(content.get("format_version"), int)
+    return Weights.found_in(content, file), Checkpoint.of(content, file) if is_ours else None
+
+
+def read_checkpoint(file: Path | str) -> Checkpoint:
+    _, checkpoint = read_weights(file)
+    if checkpoint is None:
+        raise UserError(
+            f"{file} is not a checkpoint of imtrain. For bare weights, use train.py --load_parameters_from."
+        )
+    return checkpoint

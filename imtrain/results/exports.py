@@ -1,0 +1,55 @@
+"""A checkpoint's model in other formats, with its classes and preprocessing as metadata."""
+
+import dataclasses
+import json
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from imtrain.models.probing import probe_images
+from imtrain.results.checkpoint import Checkpoint
+from imtrain.system.errors import UserError, first_line
+
+MAX_ONNX_BYTES = 2**31  # Protobuf's limit for one file.
+
+
+def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
+    return {
+        "classes": json.dumps(checkpoint.classes),
+        "preprocessing": json.dumps(dataclasses.asdict(checkpoint.preprocessing)),
+        "architecture": json.dumps(dataclasses.asdict(checkpoint.architecture)),
+    }
+
+
+def safetensors_bytes(checkpoint: Checkpoint) -> bytes:
+    # Copies, as the format takes neither channels_last nor tensors that share memory.
+    plain = {name: x.clone(memory_format=torch.contiguous_format) for name, x in checkpoint.state_dict.items()}
+    return safetensors.torch.save(plain, _metadata(checkpoint))
+
+
+def onnx_bytes(checkpoint: Checkpoint, model: nn.Module) -> bytes:
+    try:
+        import onnx
+        import onnxscript  # noqa: F401  (torch's exporter needs it)
+    except ImportError as error:
+        raise UserError("ONNX export needs the onnx extra. Run: python -m pip install onnx onnxscript") from error
+    if sum(weight.nbytes for weight in model.parameters()) >= MAX_ONNX_BYTES:
+        raise UserError("an ONNX file holds at most 2 GiB of weights. Export to .safetensors.")
+    try:
+        program = torch.onnx.export(
+            model,
+            (probe_images(model, checkpoint.preprocessing.val_image_size).contiguous(),),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"torch cannot turn this model into ONNX: {cause} Export to .safetensors.") from error
+    assert program is not None
+    proto = program.model_proto
+    onnx.helper.set_model_props(proto, _metadata(checkpoint))
+    return proto.SerializeToString()

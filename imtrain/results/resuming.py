@@ -1,0 +1,90 @@
+"""What a resume may change, and what happens to a run that has finished."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from imtrain.models.model_files import names_python_file, split_reference
+from imtrain.results.checkpoint import Checkpoint, Description
+from imtrain.results.run_folder import LATEST, RunFolder
+from imtrain.system.errors import UserError
+
+log = logging.getLogger("imtrain")
+
+# These say how a run is carried out, and not which run it is.
+INCIDENTAL = frozenset(
+    "save_dir resume auto_resume save_freq print_freq checkpoint_format keep_checkpoints save_minutes dist_mode "
+    "world_size rank gpu dist_timeout compile cache workers_per_gpu num_job_splits job_id run_seed top_dir".split()
+)
+# The saved state would not fit a run that changes one of these.
+FIXED = (
+    *("arch", "num_classes", "model_kwargs", "model_argv", "optimizer", "no_bn_wd_skip", "epoch_offset"),
+    *("num_cv_folds", "cv_id", "val_fraction"),  # The model would be validated on images that it has trained on.
+)
+
+
+def essential(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in INCIDENTAL}
+
+
+def _comparable(name: str, value: Any) -> Any:
+    """A model file may have moved with its checkout."""
+    if name.endswith("arch") and value and names_python_file(value):
+        file, attribute = split_reference(value)
+        return f"{file.name}:{attribute}"
+    return value
+
+
+def changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """`old -> new` for each essential option of both that differs."""
+    return {
+        name: f"{before[name]} -> {value}"
+        for name, value in essential(now).items()
+        if name in before and _comparable(name, before[name]) != _comparable(name, value)
+    }
+
+
+def describe_changes(changes: dict[str, str]) -> str:
+    return ", ".join(f"{name} {how}" for name, how in changes.items())
+
+
+def check_resume(checkpoint: Checkpoint, run: Description) -> None:
+    """Refuse the changes that the saved state cannot follow."""
+    if checkpoint.classes != run.classes:
+        differing = sorted(set(checkpoint.classes) ^ set(run.classes))[:5] or "their order"
+        raise UserError(
+            f"the data's classes differ from the checkpoint's in {differing}. "
+            "To fine-tune, give it as --load_parameters_from, with a new --save_dir."
+        )
+    changes = changed_options(checkpoint.options, run.options)
+    for name in FIXED:
+        if name in changes:
+            raise UserError(f"a resume cannot change {name} ({changes[name]}). Put it back, or use a new --save_dir.")
+
+
+def report_changes(checkpoint: Checkpoint, run: Description) -> None:
+    if changes := changed_options(checkpoint.options, run.options):
+        log.warning("Changed since the checkpoint: %s", describe_changes(changes))
+
+
+def done_record(result: dict[str, Any], epochs: int, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """What train.done holds. `asked` are the options as parsed, so that a rerun can compare them before any work."""
+    return {"status": "finished", "epochs": epochs, **result, "options": essential(asked)}
+
+
+def earlier_result(done: dict[str, Any], asked: Mapping[str, Any], folder: RunFolder) -> dict[str, Any] | None:
+    """The result, if this very run has ended before. None if there is training to do."""
+    goes_back = folder.resumes_own_file and Path(str(folder.resume)).name != LATEST and not folder.auto_resume
+    if goes_back:
+        return None
+    if changes := changed_options(done["options"], asked):
+        # Going on would pass the old model off as the new one.
+        if folder.auto_resume and done["epochs"] >= asked["epochs"]:
+            raise UserError(
+                f"{folder.path} holds a finished run with other options ({describe_changes(changes)}). "
+                "Choose another --save_dir, or raise --epochs to continue it."
+            )
+        return None
+    log.info("%s is already finished, with a best top1 of %.2f.", folder.path, done["best_top1"])
+    return {name: value for name, value in done.items() if name not in ("status", "epochs", "options")}

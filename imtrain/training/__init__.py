@@ -1,0 +1,1 @@
+"""What a step is made of: the objective, optimizers, averaged weights, precision and compiling."""

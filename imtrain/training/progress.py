@@ -1,0 +1,64 @@
+"""How far a run has come."""
+
+import dataclasses
+import time
+from typing import Any
+
+from imtrain.data.pipeline.loader import Loader
+from imtrain.results.scores import Scores, merit
+
+
+@dataclasses.dataclass
+class Progress:
+    epoch: int
+    """The epoch under way, counted from 0."""
+    position: int = 0
+    """How many of its images have been trained on."""
+    seconds: float = 0
+    """How long that has taken."""
+    waited_seconds: float = 0
+    """How much of that time the device waited for data."""
+    updates: int = 0
+    lr: float = 0
+    best_scores: Scores = dataclasses.field(default_factory=dict)
+    best_epoch: int = -1
+    epochs_without_gain: int = 0
+
+    @property
+    def data_wait(self) -> float:
+        return self.waited_seconds / self.seconds
+
+    @property
+    def place(self) -> str:
+        return f"epoch {self.epoch}, image {self.position}"
+
+    def finish_epoch(self, scores: Scores) -> bool:
+        """Move on to the next epoch. Returns whether this one was the best so far."""
+        is_best = not self.best_scores or merit(scores) > merit(self.best_scores)
+        if is_best:
+            self.best_scores, self.best_epoch = scores, self.epoch
+        # A run that went back to an older checkpoint may have its best epoch ahead of it.
+        self.epochs_without_gain = 0 if self.best_epoch >= self.epoch else self.epochs_without_gain + 1
+        self.epoch += 1
+        self.position = 0
+        self.seconds = self.waited_seconds = 0
+        return is_best
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class EpochClock:
+    """Times an epoch, going on from the times that a resumed one already has."""
+
+    def __init__(self, progress: Progress, loader: Loader) -> None:
+        self.progress, self.loader = progress, loader
+        self.started = time.perf_counter() - progress.seconds
+        self.waited_before = loader.waited_seconds - progress.waited_seconds
+
+    def tick(self) -> None:
+        self.progress.seconds = time.perf_counter() - self.started
+        self.progress.waited_seconds = self.loader.waited_seconds - self.waited_before

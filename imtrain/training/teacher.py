@@ -1,0 +1,100 @@
+"""A frozen model that sees the student's images, at its own size and in its own normalisation."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from imtrain.models.architecture import Architecture
+from imtrain.models.features import FeatureTap
+from imtrain.models.libraries import published_settings
+from imtrain.models.placing import place_model
+from imtrain.models.weights import load_weights
+from imtrain.results.checkpoint import Description, read_weights
+from imtrain.system.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class TeacherFlags:
+    teacher_arch: str | None
+    teacher_pretrained: bool
+    teacher_load_parameters_from: str | None
+    teacher_input_image_size: int | None
+
+
+class _Loaded(NamedTuple):
+    model: nn.Module
+    mean: list[float]
+    std: list[float]
+
+
+def resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
+    if maps.shape[2:] == size:
+        return maps
+    shrinks = size[0] < maps.shape[2]
+    return F.interpolate(maps.float(), size, mode="bilinear", antialias=shrinks).to(maps.dtype)
+
+
+class Teacher:
+    """Not a module, so that it stays out of checkpoints, gradient reduction and `train()`."""
+
+    def __init__(self, flags: TeacherFlags, student: Description, sizes: list[int], device: torch.device) -> None:
+        """`sizes` are the student's. The teacher has them too, unless it is given a size of its own."""
+        model, own_mean, own_std = _load(flags, student)
+        self.model, self.size = model.requires_grad_(False), flags.teacher_input_image_size
+        _check_class_count(place_model(model, device, [self.size] if self.size else sizes, "teacher"), student)
+        self.tap: FeatureTap | None = None
+
+        def per_channel(values: list[float]) -> Tensor:
+            return torch.tensor(values, device=device)[:, None, None]
+
+        # Together these turn the student's normalisation into the teacher's.
+        self.scale = per_channel(student.preprocessing.std) / per_channel(own_std)
+        self.shift = (per_channel(student.preprocessing.mean) - per_channel(own_mean)) / per_channel(own_std)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, student_size: int) -> tuple[list[Tensor], Tensor]:
+        """Its feature maps, if it is tapped, and its logits."""
+        size = self.size or student_size
+        images = (resized(images, (size, size)) * self.scale + self.shift).to(images.dtype)
+        return self.tap(images) if self.tap else ([], self.model(images))
+
+
+def _load(flags: TeacherFlags, student: Description) -> _Loaded:
+    arch, file, classes = flags.teacher_arch, flags.teacher_load_parameters_from, len(student.classes)
+    # Bare weights do not tell their normalisation, so they are taken to have the student's.
+    known: Mapping[str, Any] = dataclasses.asdict(student.preprocessing)
+    if arch and flags.teacher_pretrained:
+        known = published_settings(arch)
+    weights, checkpoint = read_weights(file) if file else (None, None)
+    if checkpoint:
+        _check_class_count(len(checkpoint.classes), student)
+        for theirs, ours in zip(checkpoint.classes, student.classes, strict=True):
+            if theirs != ours:
+                raise UserError(
+                    f"the teacher has the class {theirs!r} where the data has {ours!r}. Use the same classes."
+                )
+        model = checkpoint.build_model(arch, "--teacher_arch")
+        return _Loaded(model, checkpoint.preprocessing.mean, checkpoint.preprocessing.std)
+    if arch is None:
+        raise UserError(f"{file} does not say which architecture it is for. Give --teacher_arch.")
+    architecture = Architecture(arch, classes, flags.teacher_input_image_size or student.architecture.input_image_size)
+    if weights is None:
+        _check_class_count(known["num_classes"], student)
+        model = architecture.build(student.options, pretrained=True)
+    else:
+        model = architecture.build(student.options)
+        _check_class_count(weights.classes_for(model) or classes, student)
+        load_weights(model, weights, classes, may_reset_head=False)
+    return _Loaded(model, known["mean"], known["std"])
+
+
+def _check_class_count(teachers: int, student: Description) -> None:
+    if teachers != len(student.classes):
+        raise UserError(
+            f"the teacher's logits have shape (N, {teachers}) and the student's (N, {len(student.classes)}). "
+            "Fine-tune the teacher on these classes first."
+        )

@@ -1,0 +1,151 @@
+"""Every kind of image gives the right RGB, and every broken one is called so."""
+
+import io
+import random
+import struct
+
+import numpy as np
+import pytest
+import simplejpeg
+from helpers import SHARED, needs_shared
+from PIL import Image, ImageOps
+
+from imtrain.data.pipeline.augment import random_crop_box, resized_crop
+from imtrain.data.pipeline.decode import Box, Unreadable, from_pillow, jpeg_layout, open_bytes, whole
+from imtrain.data.pipeline.preprocessing import Preprocessing
+from imtrain.data.pipeline.tiles import TILED_HEADER, encode_tiled, open_tiled
+
+NOISE = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
+SCENE = Image.fromarray(NOISE).resize((150, 101), Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def decoded(data):
+    picture = open_bytes(data)
+    pixels = picture.region(whole(picture))
+    assert pixels.shape == (picture.height, picture.width, 4)
+    return pixels[..., :3].astype(int)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options"),
+    [
+        *[("RGB", kind, {}) for kind in ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")],
+        ("RGB", "JPEG", {"progressive": True}),
+        ("L", "JPEG", {}),
+        ("CMYK", "JPEG", {}),
+        ("CMYK", "TIFF", {}),
+        ("P", "PNG", {}),
+        ("P", "GIF", {}),
+        ("1", "PNG", {}),
+    ],
+)
+def test_formats(mode, kind, options):
+    image = SCENE.convert(mode)
+    assert np.abs(decoded(encoded(image, kind, **options)) - np.asarray(image.convert("RGB"))).mean() < 5
+
+
+def test_ycck():
+    # Adobe's files, which are the YCCK ones, hold their inks inverted.
+    data = simplejpeg.encode_jpeg(255 - np.asarray(SCENE.convert("CMYK")), 95, "CMYK")
+    assert simplejpeg.decode_jpeg_header(data)[2] == "YCCK"
+    assert np.abs(decoded(data) - np.asarray(SCENE)).mean() < 2
+
+
+def test_alpha_is_blended_onto_white_and_16_bits_are_scaled():
+    assert decoded(encoded(Image.new("RGBA", (1, 1), (0, 100, 255, 51)), "PNG")).tolist() == [[[204, 224, 255]]]
+    assert decoded(encoded(Image.new("LA", (1, 1), (0, 0)), "PNG")).tolist() == [[[255] * 3]]
+    assert decoded(encoded(Image.new("P", (1, 1)), "GIF", transparency=0)).tolist() == [[[255] * 3]]
+    for kind in "PNG", "TIFF":
+        deep = Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16))
+        assert decoded(encoded(deep, kind))[0, :, 0].tolist() == [0, 100, 255]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientations(kind, orientation):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    data = encoded(SCENE.resize((152, 104)), kind, exif=exif)
+    wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert wanted.size == ((152, 104) if orientation < 5 else (104, 152))
+    assert np.abs(decoded(data) - np.asarray(wanted)).max() <= 1
+    reduced = resized_crop(open_bytes(data), Box(8, 16, 80, 80), 20, "bilinear")[..., :3]
+    assert np.abs(reduced - np.asarray(wanted.crop((16, 8, 96, 88)).resize((20, 20), 2), int)).mean() < 6
+
+
+@needs_shared
+def test_the_real_exif_set_is_one_upright_scene():
+    images = [decoded(file.read_bytes())[::8, ::8] for file in sorted((SHARED / "data/exif-orientation").glob("*.jpg"))]
+    assert len(images) == 8 and all(np.abs(image - images[0]).mean() < 8 for image in images)
+
+
+@needs_shared
+def test_pngsuite_agrees_with_libpng():
+    from torchvision.io import decode_png, read_file
+
+    files = sorted((SHARED / "data/pngsuite").glob("*.png"))
+    assert len(files) > 150
+    for file in files:
+        found = decoded(file.read_bytes())
+        # torchvision does not apply a transparent colour, so those files are checked by their white corner.
+        if b"tRNS" in file.read_bytes():
+            assert file.name.startswith("tm") or found[0, 0].tolist() == [255] * 3, file.name
+            continue
+        has_alpha = file.stem[-3] == "a"
+        raw = decode_png(read_file(str(file)), "RGBA" if has_alpha else "RGB").permute(1, 2, 0).numpy()
+        wanted = raw / np.iinfo(raw.dtype).max
+        alpha = wanted[..., 3:] if has_alpha else 1
+        assert np.abs(found - 255 * (wanted[..., :3] * alpha + 1 - alpha)).max() < 2.5, file.name
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": n} for n in range(3)] + [{"progressive": True}, {"restart_marker_rows": 1}]
+)
+def test_stopping_at_the_crops_last_row_changes_no_pixel(options):
+    picture, rng = open_bytes(encoded(SCENE, "JPEG", **options)), random.Random(0)
+    full = picture.region(whole(picture))
+    for _ in range(100):
+        box = random_crop_box(rng, picture.height, picture.width)
+        assert np.array_equal(picture.region(box), box.cut(full))
+
+
+@pytest.mark.parametrize("size", [(150, 101), (32, 16), (1, 1), (700, 3)])
+def test_joined_tiles_are_the_pixels_of_a_full_decode(size):
+    record, rng = encode_tiled(from_pillow(SCENE.resize(size)), 90), random.Random(0)
+    for shrink in 1, 2:
+        scale = {"min_width": -(-size[0] // 32) * 16, "min_height": -(-size[1] // 2)} if shrink == 2 else {}
+        full = simplejpeg.decode_jpeg(record[TILED_HEADER.size :], "RGBX", fastupsample=True, **scale)
+        for _ in range(50):
+            box = random_crop_box(rng, size[1], size[0])
+            assert np.array_equal(open_tiled(record).region(box, shrink), box.cut(full, shrink))
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 30000), (30000, 2)])
+def test_extreme_shapes(size):
+    picture = open_bytes(encoded(Image.new("RGB", size, (9, 99, 199)), "JPEG", quality=100))
+    view = Preprocessing(224, 224, 0.875, "resized", "bicubic", [], []).evaluation_view(picture, 224)
+    crop = resized_crop(picture, random_crop_box(random.Random(0), *size[::-1]), 224, "bilinear")
+    assert (
+        view.shape == crop.shape == (224, 224, 4) and np.abs(np.stack([view, crop])[..., :3] - [9, 99, 199]).max() < 3
+    )
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_a_cut_off_file_is_unreadable_whatever_the_crop(kind):
+    data = encoded(SCENE, kind)
+    for broken in b"", b"not an image", data[:30], data[: len(data) * 9 // 10]:
+        with pytest.raises(Unreadable):
+            open_bytes(broken).region(Box(0, 0, 4, 4))
+    assert np.array_equal(decoded(data + b"a phone's trailer"), decoded(data))
+
+
+def test_a_huge_image_is_refused_by_its_header():
+    data = bytearray(encoded(SCENE, "JPEG"))
+    struct.pack_into(">HH", data, jpeg_layout(bytes(data)).frame + 5, 60000, 60000)
+    with pytest.raises(Unreadable, match="500,000,000"):
+        open_bytes(bytes(data))

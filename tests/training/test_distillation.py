@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+from helpers import MODELS, NET, difference, inputs_seen, launch, refusal, train
+from nets import Net
+
+from global_utils import parse_cmd_options
+from imtrain.models.features import FeatureTap
+from imtrain.results.checkpoint import read_checkpoint
+from imtrain.training.distillation import Distillation, DistillationFlags
+from imtrain.training.teacher import Teacher, TeacherFlags
+
+PROJECTION = "distillation.projections.0.0.weight"
+
+
+@pytest.fixture
+def teacher(trained):
+    flags = ["--teacher_arch", NET, "--teacher_load_parameters_from", trained.folder / "best.pth"]
+    return [*flags, "--teacher_feature_weight", 2, "--target_downsample_ratio", 2]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_loss_terms_agree_with_their_formulas(trained, teacher, plain):
+    flags = [*teacher, "--num_classes", 3, "--input_image_size", 16, "--teacher_input_image_size", 24, "--mean", 0.1]
+    flags += ["--std", 0.5, "--teacher_temperature", 3, "--ts_clip", 0.2] + [
+        "--ts_proj_no_bn",
+        "--ts_proj_no_relu",
+    ] * plain
+    student, own, pixels = Net(3), Net(3).eval(), torch.rand(5, 3, 24, 24)
+    own.load_state_dict((saved := trained.checkpoint("best.pth"))["state_dict"])
+    opt = parse_cmd_options(list(map(str, flags)))
+    description = read_checkpoint(trained.folder / "best.pth")
+    description = replace(description, preprocessing=replace(description.preprocessing, mean=opt.mean, std=opt.std))
+    frozen = Teacher(opt.record(TeacherFlags), description, [16], torch.device("cpu"))
+    learner = Distillation(student, frozen, opt.record(DistillationFlags)).train()
+    terms = {name: term.value for name, term in learner(student.train(), (pixels - 0.1) / 0.5, 16)[1].items()}
+
+    theirs = torchvision.transforms.Normalize(*map(saved["preprocessing"].get, ("mean", "std")))(pixels)
+    ours = F.interpolate((pixels - 0.1) / 0.5, 16, mode="bilinear", antialias=True)
+    wanted = -9 * ((own(theirs) / 3).softmax(1) * (student(ours) / 3).log_softmax(1)).sum(1)
+    torch.testing.assert_close(terms["logit_loss"], wanted)
+    wanted = 0
+    for stage, projection in zip(("first", "second"), learner.projections, strict=True):
+        ours, theirs = getattr(student, stage)(ours), getattr(own, stage)(theirs)
+        projected = F.conv2d(ours, projection[0].weight, projection[0].bias)
+        projected = projected if plain else F.batch_norm(projected, None, None, training=True).relu()
+        target = F.interpolate(theirs, ours.shape[2:], mode="bilinear", antialias=True).clamp(-0.2, 0.2)
+        wanted += F.smooth_l1_loss(projected, target)
+    torch.testing.assert_close(terms["feature_loss"].mean(), wanted)
+    assert not learner.teacher.model.training and not any("teacher" in name for name in learner.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "shapes"),
+    [
+        ("resnet18", 64, [(256, 4), (512, 2)]),
+        ("resnet18", 32, [(256, 2), (512, 1)]),
+        ("mobilenet_v3_small", 96, [(48, 6), (576, 3)]),
+        ("convnext_tiny", 64, [(384, 4), (768, 2)]),
+        ("timm:resnet50", 100, [(1024, 7), (2048, 4)]),
+        ("timm:tf_efficientnet_b0", 96, [(112, 6), (1280, 3)]),
+    ],
+)
+def test_stages_are_found_in_unedited_networks(name, size, shapes):
+    model = timm.create_model(name[5:]) if ":" in name else torchvision.models.get_model(name)
+    maps, _ = FeatureTap(model, size, 16)(torch.zeros(1, 3, size, size))
+    assert [feature.shape[1:3] for feature in maps] == shapes
+
+
+def test_a_run_logs_each_term_trains_the_projections_and_saves_only_the_student(base, teacher, out):
+    flags = [*base, *teacher, "--teacher_logit_weight", 0.5, "--teacher_input_image_size", 24, "--epochs", 2]
+    run, batches = inputs_seen(out, *flags, "--save_freq", 1)
+    loss, label, logit, feature = (run.column(f"{name}_loss")[0] for name in ("train", "label", "logit", "feature"))
+    assert loss == pytest.approx(label + 0.5 * logit + 2 * feature) and batches[0].shape[-1] == 16
+    first, last = (run.checkpoint(f"checkpoint_000{epoch}.pth")["training"]["objective"] for epoch in (1, 2))
+    assert not torch.equal(first[PROJECTION], last[PROJECTION]) and run.weights.keys() == Net(3).state_dict().keys()
+
+
+def test_a_model_can_supply_its_own_stages(base, teacher, out):
+    own = f"{MODELS}:OwnStages"
+    run = train(out, *base, *teacher, "--arch", own, "--teacher_arch", own, "--target_downsample_ratio", 5)
+    assert run.checkpoint()["training"]["objective"][PROJECTION].shape == (5, 5, 1, 1)
+
+
+def test_a_transformer_teaches_by_logits_and_mismatches_are_refused(base, tmp_path, out):
+    for classes in 3, 4:
+        torch.save(
+            timm.create_model("test_vit", num_classes=classes, img_size=32).state_dict(), tmp_path / f"{classes}"
+        )
+    flags = [*base, "--teacher_arch", "timm:test_vit", "--teacher_input_image_size", 32]
+    assert "(N, 1000) and the student's (N, 3)" in refusal(out, *flags, "--teacher_pretrained")
+    flags += ["--teacher_load_parameters_from"]
+    assert "(N, 4) and the student's (N, 3)" in refusal(out, *flags, tmp_path / "4")
+    stages = ["--teacher_feature_weight", 1, "--target_downsample_ratio", 4]
+    assert "[(16, 4, 4)] and the teacher []" in refusal(out, *flags, tmp_path / "3", *stages)
+    assert train(out, *flags, tmp_path / "3").column("logit_loss")[0] > 0
+
+
+@pytest.mark.parametrize("flags", ["--precision bf16", "--apex_opt_level O2", "--apex_opt_level O3"])
+def test_two_ranks_distil_in_each_precision(base, teacher, tmp_path, flags):
+    flags = flags.split() + ["--apex", "--apex_loss_scale", 64] * ("apex" in flags)
+    shared = [*base, *teacher, "--teacher_input_image_size", 24, "--sync_bn"]
+    run = launch("hand", 2, tmp_path / "two", *shared, "--precision", "auto", *flags)
+    assert 0 < difference(run.weights, train(tmp_path / "one", *shared).weights) < 0.02

@@ -1,0 +1,35 @@
+"""Terms that a user adds to the objective, in real runs of an edited copy."""
+
+import pytest
+import torch
+from helpers import Copy, difference, events
+
+from imtrain.system.errors import UserError
+from imtrain.training.terms import Term, add_up
+
+OBJECTIVE = "imtrain/training/objective.py"
+
+
+def test_a_scalar_term_with_its_own_weight_is_logged_trained_saved_and_resumed(base, tmp_path):
+    copy = Copy(tmp_path / "code")
+    copy.edit(OBJECTIVE, "from torch import", "import torch\nfrom torch import")
+    copy.edit(OBJECTIVE, "self.model = model\n", "self.model = model\n        self.own = nn.Parameter(torch.ones(1))\n")
+    added = 'terms = {"pull": Term((self.own.sum() - 3) ** 2, 0.5), "seven": Term(logits.new_tensor(7.0), 0), **terms}'
+    copy.edit(OBJECTIVE, "return add_up", f"{added}\n        return add_up")
+    flags = [*base, "--epochs", 2, "--momentum", 0, "--lr_mode", "step", "--lr_stage_list", 9, "--auto_resume"]
+    whole = copy.train(tmp_path / "whole", *flags)
+    # Each of the 8 updates takes the rate's share of the distance to 3.
+    assert whole.checkpoint()["training"]["objective"]["own"].item() == pytest.approx(3 - 2 * 0.95**8)
+    assert whole.column("seven") == [7, 7] and "pull" in (whole.folder / "report.html").read_text()
+    assert whole.column("train_loss")[0] == pytest.approx(whole.column("label_loss")[0] + 0.5 * whole.column("pull")[0])
+
+    copy.train(tmp_path / "parts", *flags, status=75, env=events("train:3:SIGTERM:0"))
+    parts = copy.train(tmp_path / "parts", *flags)
+    assert difference(*(run.checkpoint()["training"]["objective"] for run in (parts, whole))) == 0
+    assert parts.column("pull") == whole.column("pull")
+
+
+@pytest.mark.parametrize(("name", "shape", "message"), [("mine", (4, 1), "shape"), ("val_loss", (4,), "another name")])
+def test_a_term_that_would_be_misread_is_refused(name, shape, message):
+    with pytest.raises(UserError, match=message):
+        add_up({"label_loss": Term(torch.ones(4)), name: Term(torch.ones(shape))}, torch.ones(4, 3))
