@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, Copy, difference, inputs_seen, make_images, torchvision_batch, train
+from helpers import ROOT, Copy, difference, events, inputs_seen, make_images, torchvision_batch, train
 
 import imtrain
 
@@ -58,8 +58,8 @@ def test_a_score(follow, base, tmp_path, out):
     # With a class that is never found, no epoch is better than the first, although top-1 rises.
     make_images(data / "train", 1, seed=2, classes={"d": (255, 0, 255)})
     make_images(data / "val", 1, seed=3, classes={"d": (0, 255, 0)})
-    run = copy.train(tmp_path / "hopeless", *flags)
-    assert run.result["best_epoch"] == 0 and run.result["top1"] > run.result["best_top1"]
+    run = copy.train(tmp_path / "hopeless", *flags, env=events(*(f"eval:{n}:worse:0" for n in (1, 2, 3))))
+    assert run.result["best_epoch"] == 0 and max(run.column("val_top1")) > run.result["best_top1"]
 
 
 def test_a_kind_of_data(follow, base, data, tmp_path, out):
