@@ -31,6 +31,7 @@ def _run_flags(group: Group) -> None:
     add("--epochs", type=count, default=90, help="train the epochs from --start_epoch to this number - 1")
     add("--start_epoch", type=index, default=0, help="the first epoch of a fresh run")
     switch("--evaluate_only", "score given weights on the validation split")
+    switch("--evaluate_train", "with --evaluate_only, score the training images, which the weights have seen")
     switch("--dataloader_testing", "run only the training loader, print its rate and save batch.png")
     add("--resume", type=path, metavar="FILE", help="continue from this checkpoint")
     switch("--auto_resume", "continue from latest.pth in --save_dir, if there is one")
@@ -129,6 +130,8 @@ def _data_flags(group: Group) -> None:
         help="imagenet maps WordNet folder names to the standard 1,000 indices; demo is generated")
     add("--train_list", type=path, metavar="FILE", help="a table of image and label, with paths below --data_dir")
     add("--val_list", type=path, metavar="FILE", help="the same for validation")
+    add("--group_column", metavar="NAME",
+        help="the lists' column, by header or number from 1, whose groups stay on one side of every split")
     add("--val_fraction", type=positive_share, default=0.1, help="share held out where there is no validation split")
     add("--batch_size", type=count, default=256, help="over all ranks")
     add("--batch_size_per_gpu", type=count, help="for each rank; of the two batch flags, the later one wins")
@@ -144,6 +147,8 @@ def _data_flags(group: Group) -> None:
         help="the filter for resizing")
     add("--mean", type=amount, nargs="+", default=[0.485, 0.456, 0.406], help="one value or three, from 0 to 1")
     add("--std", type=positive, nargs="+", default=[0.229, 0.224, 0.225], help="one value or three")
+    add("--pixel_range", type=values.finite, nargs=2, metavar=("LOW", "HIGH"),
+        help="black and white in images deeper than 8 bits (default: found once for the data set)")
     switch("--no_hflip", "no random mirroring")
     add("--progressive_resize", type=count, metavar="N", help="start at N px and grow to the full size in four stages")
     switch("--no_data_augment", "train on the evaluation transform")
@@ -220,6 +225,8 @@ NEEDS = [
     needs_flag("save_dir", "auto_resume"),
     needs_flag("num_cv_folds", "cv_id", "num_job_splits"),
     needs_flag("num_job_splits", "job_id"),
+    needs_flag("evaluate_only", "evaluate_train"),
+    needs_flag("train_list", "group_column"),
     needs_flag("apex", "apex_opt_level"),
     needs_flag("warmup", "warmup_from"),
     needs_flag("grad_clip", "grad_clip_mode"),
@@ -281,6 +288,7 @@ def _mistakes(opt: Options) -> list[tuple[Any, str]]:
         (opt.apex and opt.apex_opt_level == "O3" and opt.optimizer != "sgd",
          "an adaptive optimizer's state underflows in O3's pure fp16. Use O2, or --optimizer sgd."),
         (opt.lr_mode in STEP_MODES and not opt.lr_stage_list, f"{opt.lr_mode} needs --lr_stage_list."),
+        (opt.pixel_range and opt.pixel_range[0] >= opt.pixel_range[1], "give --pixel_range with LOW below HIGH."),
         (opt.val_fraction == 1, "--val_fraction 1 leaves nothing to train on. Lower it."),
         (len(opt.mean) != 3 or len(opt.std) != 3 or max(opt.mean) > 1,
          "give --mean and --std 1 or 3 values from 0 to 1."),

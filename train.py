@@ -14,7 +14,7 @@ import dataclasses
 import logging
 import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -34,12 +34,13 @@ from imtrain.options.parsed import Options
 from imtrain.options.plan import Plan, fit_batch, make_plan
 from imtrain.options.start import Start, read_start
 from imtrain.results import advice, resuming
-from imtrain.results.folds import summarise_folds
+from imtrain.results.folds import begin_fold, summarise_folds
 from imtrain.results.report import write_results
 from imtrain.results.run_folder import BEST, CURVES, DONE, HISTORY, LATEST, LOG, OPTIONS, RunFolder, new_run_dir
 from imtrain.results.scores import OutputTable, Validation, recall_by_class
+from imtrain.results.split_files import write_split_files
 from imtrain.system import settings
-from imtrain.system.errors import Stopped, UserError, run_command
+from imtrain.system.errors import DataFailure, Stopped, UserError, run_command
 from imtrain.system.files import strict_json, write_text
 from imtrain.training.compiling import KernelFlags, tuned_kernels
 from imtrain.training.distillation import Distillation, DistillationFlags
@@ -49,8 +50,8 @@ from imtrain.training.optimizers import OptimizerFlags, get_optimizer
 from imtrain.training.precision import LossScale, Precision, over_fp32_weights
 from imtrain.training.progress import EpochClock, Progress
 from imtrain.training.rehearsal import Rehearsal
-from imtrain.training.saving import Parts, Saver
-from imtrain.training.statistics import Statistics
+from imtrain.training.saving import Parts, Saver, ready_to_score
+from imtrain.training.statistics import Snapshot, Statistics
 from imtrain.training.teacher import Teacher, TeacherFlags
 from imtrain.training.updater import Updater
 
@@ -107,7 +108,8 @@ def train_one_epoch(run: Run, training: Training) -> None:
     training.objective.train()
 
     for update in updates:
-        statistics_before = training.statistics.read()
+        before = training.statistics.snapshot()
+        measured = []
         for number, request in enumerate(update.batches):
             images, targets, labels = next(batches)
             counted = request.counted  # Any images after these only fill a short batch up.
@@ -117,62 +119,68 @@ def train_one_epoch(run: Run, training: Training) -> None:
                 # The ranks' gradients are averaged, so this makes the mean over the update's images, however few.
                 loss = outcome.loss[:counted].sum() * (cluster.size / update.samples)
                 training.updater.scaled(loss).backward()
-            means = outcome.means(labels, counted)
-            training.metric.update(means, counted * means["loss"].isfinite())
+            measured.append((outcome.means(labels, counted), counted))
+        due = confer(run, training, before)
 
         progress.lr = training.scheduler.get_lr()
         failed = training.updater.step(progress.lr)
-        training.statistics.undo_if(failed, statistics_before)
+        training.statistics.undo_if(failed, before)
         if training.ema:
             training.ema.update()
+        for means, counted in measured:
+            training.metric.update(means, counted * means["loss"].isfinite())
         training.scheduler.update_lr(update.samples)
         progress.position += update.samples
         progress.updates += 1
-        after_update(run, training, clock, is_last=update is updates[-1])
+        after_update(run, training, due, clock, is_last=update is updates[-1])
 
 
-def after_update(run: Run, training: Training, clock: EpochClock, is_last: bool) -> None:
+class Due(NamedTuple):
+    save: bool
+    refresh: bool
+
+
+def confer(run: Run, training: Training, before: Snapshot) -> Due:
+    """The ranks' one vote in an update. It comes before the weights change, in case a rank has had no data."""
+    is_overdue = training.saver.minutes_unsaved() > run.opt.save_minutes
+    saves, refreshes, has_news = run.stop.vote(run.cluster, is_overdue, training.meter.is_stale(), run.feed.has_news)
+    try:
+        if has_news:
+            run.feed.share_news(run.stop.agreed)
+    except (DataFailure, Stopped):
+        training.statistics.go_back_to(before)
+        raise
+    return Due(saves, refreshes)
+
+
+def after_update(run: Run, training: Training, due: Due, clock: EpochClock, is_last: bool) -> None:
     """Log, save or stop, on all ranks alike. Only these wait for the device."""
-    opt, progress, saver = run.opt, training.progress, training.saver
+    progress, saver = training.progress, training.saver
     if is_last:
         for statistics in saver.statistics:  # From here on, all ranks evaluate the model that is saved.
             statistics.average(run.cluster)
     saver.writer.check()
-    is_overdue = saver.minutes_unsaved() > opt.save_minutes
-    saves, refreshes, has_news = run.stop.vote(run.cluster, is_overdue, training.meter.is_stale(), run.feed.has_news)
-    logs = progress.updates % opt.print_freq == 0
-    if has_news:
-        run.feed.unreadable.share()
-    if not (logs or refreshes or saves or is_last or run.stop.agreed):
-        return
-    training.updater.check_health(training.sampler.updates_per_epoch)
     clock.tick()
-    if logs or refreshes:
+    logs = progress.updates % run.opt.print_freq == 0
+    if logs or due.refresh or due.save or is_last or run.stop.agreed:
+        training.updater.check_health(training.sampler.updates_per_epoch)
+    if logs or due.refresh:
         means = training.metric.read()
         training.meter.refresh(means)
     if logs:
         training.log(utils.Step("update", progress.updates), means | {"lr": progress.lr})
-    stop_if_asked(run, training)
-    if saves:
+    if run.stop.agreed:
+        raise Stopped
+    if due.save:
         saver.save([LATEST])
 
 
-def stop_if_asked(run: Run, training: Training | None) -> None:
-    if run.stop.agreed and training:
-        training.saver.save([LATEST])
-        training.saver.writer.wait()
-        if run.cluster.is_main:
-            advice.after_stop(training.progress.place, run.plan.assignment.top_dir, run.opt.auto_resume)
-        raise Stopped
-
-
-def validate(run: Run, model: nn.Module, training: Training | None = None) -> Validation:
+def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None = None) -> Validation:
     """Score the model, and its average if there is one, on every validation image once."""
-    precision, images = run.plan.precision, len(run.plan.data.val)
     scored = [(model.eval(), precision)]
-    if training and training.ema:
-        scored.append((training.ema.module, Precision(over_fp32_weights(precision.name), precision.device)))
-    tables = [OutputTable(images, run.cluster.device) for _ in scored]
+    if ema:
+        scored.append((ema.module, Precision(over_fp32_weights(precision.name), precision.device)))
+    tables = [OutputTable(len(run.plan.data.val), run.cluster.device) for _ in scored]
 
     for batch in run.feed.validation():
         for (module, own_precision), table in zip(scored, tables, strict=True):
@@ -182,13 +190,27 @@ def validate(run: Run, model: nn.Module, training: Training | None = None) -> Va
                 table.add(batch.indices, batch.labels, logits, top1, top5)
         (has_news,) = run.stop.vote(run.cluster, run.feed.has_news)
         if has_news:
-            run.feed.unreadable.share()
-        stop_if_asked(run, training)
+            run.feed.share_news(run.stop.agreed)
+        if run.stop.agreed:
+            raise Stopped
 
     outputs = [table.gather(run.cluster) for table in tables]
     if not len(outputs[0].indices):
-        raise UserError(f"no validation image can be read. {run.feed.unreadable.list_file} says why.")
-    return Validation.of(images, *outputs)
+        raise DataFailure(f"no validation image can be read. {run.feed.unreadable.list_file} says why.")
+    return Validation.of(run.plan.data.val, *outputs)
+
+
+def validate_against_best(run: Run, training: Training) -> Validation:
+    """Two scores can be compared only on the same images. If these have changed, best.pth is scored again too."""
+    progress = training.progress
+    validation = validate(run, training.objective.model, run.plan.precision, training.ema)
+    if progress.best_scores and progress.best_scored_on != validation.scored_on:
+        if best := training.saver.read_best():
+            precision = Precision(best.precision, run.cluster.device)
+            again = validate(run, ready_to_score(best, run.opt.arch, precision, run.opt.val_image_size), precision)
+            log.info("%s, on the validation images as they are now: %s", BEST, again.describe())
+        progress.best_scores = again.scores if best else {}
+    return validation
 
 
 def log_epoch(run: Run, training: Training, validation: Validation, val_seconds: float) -> None:
@@ -203,14 +225,16 @@ def log_epoch(run: Run, training: Training, validation: Validation, val_seconds:
         "val_skipped": validation.skipped,
         "skipped_updates": int(training.updater.skipped_updates),
     }
+    row_before = training.logger.last_row
     training.log(utils.Step("epoch", progress.epoch), values | means | validation.ema_columns())
     training.log(utils.Step("class_top1", progress.epoch), recall_by_class(validation.outputs, run.plan.data.classes))
-    advice.after_epoch(training.logger.rows, training.updater.scale.is_dynamic)
+    if run.cluster.is_main:
+        advice.after_epoch(values, row_before, training.updater.scale.is_dynamic)
 
 
 def train_epochs(run: Run, training: Training) -> Validation:
     """To the end of the run. Returns the last model's validation."""
-    opt, progress, model = run.opt, training.progress, training.objective.model
+    opt, progress = run.opt, training.progress
     validation = None
     while progress.epoch < opt.epochs:
         if opt.early_stop and progress.epochs_without_gain >= opt.early_stop:
@@ -218,16 +242,16 @@ def train_epochs(run: Run, training: Training) -> Validation:
             break
         train_one_epoch(run, training)
         started = time.perf_counter()
-        validation = validate(run, model, training)
+        validation = validate_against_best(run, training)
         log_epoch(run, training, validation, time.perf_counter() - started)
         training.metric.reset()
 
-        names = [BEST] if progress.finish_epoch(validation.better_scores) else []
+        names = [BEST] if progress.finish_epoch(validation.better_scores, validation.scored_on) else []
         if progress.epoch % opt.save_freq == 0:
             names.append(run.folder.numbered_name(progress.epoch))
         # latest.pth comes last: if a kill comes between the files, the epoch's end is done again.
         training.saver.save([*names, LATEST], validation.ema_is_better)
-    return validation or validate(run, model, training)  # A resume may find no epoch left.
+    return validation or validate_against_best(run, training)  # A resume may find no epoch left.
 
 
 # Building a run
@@ -245,11 +269,11 @@ def starting_model(plan: Plan, start: Start) -> nn.Module:
     return build_model(plan.architecture, opt.record(ModelFlags), start.weights, sizes, plan.cluster, plan.settled())
 
 
-def build_objective(plan: Plan, model: nn.Module) -> Objective:
+def build_objective(plan: Plan, start: Start, model: nn.Module) -> Objective:
     opt, device = plan.opt, plan.cluster.device
     distillation = None
     if global_utils.has_teacher(opt):
-        teacher = Teacher(opt.record(TeacherFlags), plan.describe(), model_sizes(opt), device)
+        teacher = Teacher(opt.record(TeacherFlags), start.teacher, plan.describe(), model_sizes(opt), device)
         distillation = Distillation(model, teacher, opt.record(DistillationFlags))
         plan.precision.convert(teacher.model)
     return Objective(model, utils.build_label_loss(opt), distillation).to(device)
@@ -259,6 +283,7 @@ def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
     """Start the loader's workers, once the plan is final. `held` closes what a run opens."""
     summary.log_setting(plan)
     feed = held.enter_context(open_feed(plan, global_utils.loaded_size(plan.opt, plan.opt.input_image_size)))
+    feed.give_up_waiting(stop, plan.opt.dist_timeout)
     return Run(plan.opt, plan, plan.cluster, plan.folder, feed, stop)
 
 
@@ -266,7 +291,7 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     opt, cluster, precision, folder = plan.opt, plan.cluster, plan.precision, plan.folder
     model = starting_model(plan, start)
     ema = EMA(model, opt.ema_decay) if opt.ema else None
-    objective = build_objective(plan, model)
+    objective = build_objective(plan, start, model)
     masters = precision.convert(objective)
     size = opt.input_image_size
     rehearsal = Rehearsal(objective, precision, global_utils.loaded_size(opt, size), size)
@@ -275,7 +300,8 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
         opt = plan.opt
     replica = rehearsal.replicate(cluster, opt.fp16_allreduce)
     optimizer = get_optimizer(objective, opt.record(OptimizerFlags), masters)
-    updater = Updater(optimizer, masters, LossScale(opt.apex_loss_scale, precision), opt.grad_clip, opt.grad_clip_mode)
+    scale = LossScale(opt.apex_loss_scale, precision)
+    updater = Updater(objective, optimizer, masters, scale, opt.grad_clip, opt.grad_clip_mode)
     scheduler = global_utils.build_scheduler(opt, len(plan.data.train), cluster.size)
     run = open_run(plan, stop, held)
 
@@ -292,7 +318,7 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     saver = Saver(plan.describe(), model, progress, parts, statistics, folder, cluster, utils.save_checkpoint)
     held.callback(saver.writer.close)
     if start.resumed:
-        saver.restore(start.resumed)
+        saver.restore(start.resumed, start.best)
     else:  # An earlier start may have logged without ever saving.
         logger.clear()
         curves.clear()
@@ -319,8 +345,9 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
 def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
     folder, asked = assignment.folder, vars(assignment.asked)
     done = cluster.on_main(lambda: global_utils.load_pyobj(folder / DONE) if (folder / DONE).exists() else None)
-    if done and (result := resuming.earlier_result(done, asked, folder)):
+    if done and (result := resuming.earlier_result(done, asked, assignment.asked.given, folder)):
         return result
+    cluster.on_main(lambda: begin_fold(folder, asked, global_utils.load_pyobj))
     start = read_start(assignment.asked, cluster)
     run, training = build_training(make_plan(assignment, start, cluster), start, stop, held)
     del start  # It holds a whole checkpoint.
@@ -328,18 +355,30 @@ def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: Exit
     if cluster.is_main:
         (folder / DONE).unlink(missing_ok=True)
         write_text(folder / OPTIONS, run.plan.yaml())
+        write_split_files(folder, run.plan.data, opt.data_dir)
     summary.log_training(run.plan, training.objective.model)
 
     held.enter_context(tuned_kernels(opt.record(KernelFlags), training.objective, run.feed, training.sampler, cluster))
     stop.has_work_to_save = True
-    with training.meter.running(may_show_bar=stop.world.is_main):
-        validation = train_epochs(run, training)
+    try:
+        with training.meter.running(may_show_bar=stop.world.is_main):
+            validation = train_epochs(run, training)
+    except (Stopped, DataFailure):
+        if progress.updates:
+            training.saver.save_now()
+        if progress.updates and cluster.is_main:
+            advice.after_stop(progress.place, assignment.top_dir, opt.auto_resume)
+        raise
     training.saver.writer.wait()
 
-    result = validation.result() | {"best_top1": progress.best_scores["top1"], "best_epoch": progress.best_epoch}
+    result = validation.result() | {
+        "best_top1": progress.best_scores.get("top1", -1),
+        "best_epoch": progress.best_epoch,
+    }
     if cluster.is_main:
         write_results(folder, opt.arch, result, training.logger.rows, validation.outputs, run.plan.data.val)
-        global_utils.save_pyobj(folder / DONE, resuming.done_record(result, progress.epoch, asked))
+        done = resuming.done_record(result, progress.epoch, asked, run.plan.data.history.draw)
+        global_utils.save_pyobj(folder / DONE, done)
         advice.after_training(folder, opt.arch, result)
     return result
 
@@ -349,12 +388,17 @@ def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: E
     plan = make_plan(assignment, start, cluster)
     model = starting_model(plan, start)
     plan.precision.convert(model)
-    validation = validate(open_run(plan, stop, held), model)
+    validation = validate(open_run(plan, stop, held), model, plan.precision)
+    result = validation.result()
     log.info("%s", validation.describe())
+    if plan.data.scores_training:
+        result["split"] = "train"
+        log.info("These are the training images. The weights have seen them, so this says nothing about new ones.")
     if cluster.is_main:
-        write_results(plan.folder, plan.opt.arch, validation.result(), [], validation.outputs, plan.data.val)
+        write_results(plan.folder, plan.opt.arch, result, [], validation.outputs, plan.data.val)
         write_text(plan.folder / OPTIONS, plan.yaml())
-    return validation.result()
+        write_split_files(plan.folder, plan.data, plan.opt.data_dir)
+    return result
 
 
 def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
@@ -362,7 +406,7 @@ def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held
     opt, feed, sampler = plan.opt, open_run(plan, stop, held).feed, build_sampler(plan)
     for epoch in range(opt.start_epoch, opt.epochs):
         size = global_utils.loaded_size(opt, global_utils.training_size(opt, epoch))
-        if epoch == opt.start_epoch and cluster.is_main:
+        if epoch == opt.start_epoch:
             feed.save_first_batch(sampler.updates(epoch), size, epoch, plan.folder / "batch.png")
         rate = feed.rate(sampler.updates(epoch), size, epoch)
         log.info("epoch %d: the loader made %s images/s", epoch, f"{rate:,.0f}")
@@ -381,6 +425,8 @@ def run_in_folder(assignment: Assignment, cluster: Cluster, stop: StopSignal) ->
             return kind(assignment, cluster, stop, held)
         except (UserError, RuntimeError, OSError) as error:
             log.debug("error: %s", error)  # For train.log; the console gets it on the way out.
+            if isinstance(error, DataFailure):
+                stop.take_others_along(cluster)
             raise
 
 
@@ -400,7 +446,7 @@ def run_all(opt: Options, owns_process: bool = True) -> Result:
             stop.wait_for_others()
         if trains_all_folds(opt):
             global_utils.create_logging(rank=world.rank)  # The last fold's train.log is complete.
-            result = world.on_main(lambda: summarise_folds(top_dir, opt.num_cv_folds))
+            result = world.on_main(lambda: summarise_folds(top_dir, opt.num_cv_folds, global_utils.load_pyobj))
     return strict_json(result)
 
 

@@ -1,6 +1,8 @@
 """What a run measures and writes down: metrics, meters, losses, logs and checkpoint files."""
 
 import contextlib
+import csv
+import io
 import logging
 import math
 import os
@@ -21,9 +23,9 @@ from tqdm import tqdm
 
 from imtrain.cluster.interface import Cluster
 from imtrain.options.parsed import Options
-from imtrain.results.columns import added_names
+from imtrain.results.columns import added_names, history_line, history_rows, history_table
 from imtrain.results.scores import describe_scores, describe_skipped
-from imtrain.system.files import atomic_write, csv_text, write_text, writing_to
+from imtrain.system.files import append_bytes, atomic_write, write_text, writing_to
 from imtrain.training.progress import Progress
 
 log = logging.getLogger("imtrain")
@@ -260,40 +262,47 @@ class ProgressMeter:
 
 
 class Logger:
-    """log.csv, and the rows that the report draws. The checkpoint keeps them, so a resume repeats and loses none."""
+    """log.csv, which the report draws too. The checkpoint keeps its text, so a resume repeats and loses no row."""
 
     def __init__(self, file: Path | None) -> None:
         self.file = file
-        self.rows: list[dict[str, float]] = []
+        self._take("")
+
+    def _take(self, table: str) -> None:
+        self.table = table
+        self.columns = next(csv.reader(io.StringIO(table)), [])
+        self.last_row = self.rows[-1] if table else {}
+
+    @property
+    def rows(self) -> list[dict[str, float]]:
+        return history_rows(self.table)
 
     def log(self, step: Step, values: dict[str, float]) -> None:
-        if step.series == "epoch":
-            self.rows = [*self.rows, {"epoch": step.number, **values}]
-            self._write()
+        if step.series != "epoch" or self.file is None:
+            return
+        row = {"epoch": step.number, **values}
+        if row.keys() <= set(self.columns):
+            line = history_line(row, self.columns)
+            self.table, self.last_row = self.table + line, row
+            append_bytes(self.file, line.encode())
+        else:  # The header changes.
+            self._replace(history_table([*self.rows, row]))
 
-    def _write(self) -> None:
-        def cell(value: float | None) -> float | None:
-            return float(f"{value:.8g}") if isinstance(value, float) else value
-
-        if self.file and self.rows:
-            columns = list(dict.fromkeys(name for row in self.rows for name in row))
-            write_text(
-                self.file, csv_text([columns, *([cell(row.get(name)) for name in columns] for row in self.rows)])
-            )
-
-    def clear(self) -> None:
-        self.rows = []
-        if self.file:
+    def _replace(self, table: str) -> None:
+        self._take(table)
+        if self.file and table:
+            write_text(self.file, table)
+        elif self.file:
             self.file.unlink(missing_ok=True)
 
+    def clear(self) -> None:
+        self._replace("")
+
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows}
+        return {"table": self.table}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not state["rows"]:
-            self.clear()
-        self.rows = state["rows"]
-        self._write()
+        self._replace(state["table"])
 
 
 class TBLog:
@@ -311,16 +320,18 @@ class TBLog:
             return
         point = Event(wall_time=time.time(), step=step.number)
         for name, value in values.items():
-            point.summary.value.add(tag=f"{step.series}/{name}", simple_value=value)
+            tag = f"{step.series}/{name}".encode(errors="backslashreplace")  # A class name need not be valid UTF-8.
+            point.summary.value.add(tag=tag.decode(), simple_value=value)
         events = [point]
         if self.file is None:  # A new file for each start, which a TensorBoard that is watching moves on to.
             self.file = self.folder / f"events.out.tfevents.{time.time_ns()}.imtrain"
             events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
-        with writing_to(self.file):
-            self.folder.mkdir(exist_ok=True)
-            with open(self.file, "ab") as file:
-                for event in events:
-                    RecordWriter(file).write(event.SerializeToString())
+            with writing_to(self.folder):
+                self.folder.mkdir(exist_ok=True)
+        records = io.BytesIO()
+        for event in events:
+            RecordWriter(records).write(event.SerializeToString())
+        append_bytes(self.file, records.getvalue())
 
     def clear(self) -> None:
         """The folder is made at once, as it marks a training run that has not yet saved."""

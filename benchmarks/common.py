@@ -79,11 +79,16 @@ def compare(title: str, contenders: dict[str, Callable[[], dict[str, float]]], r
 
 
 def linked_data_set(images: Path, out: Path, train: int, val: int, classes: int = 10) -> Path:
-    """Class folders of that many symbolic links, going round the images below `images`."""
+    """Class folders of that many symbolic links, going round the images below `images`.
+
+    The two splits share no image, since imtrain would leave such images out of training.
+    """
     files = walk_images(str(images), f"{images.resolve()}/", [])
-    for split, count in (("train", train), ("val", val)):
+    kept_for_val = max(classes, len(files) // 10) if len(files) >= 2 * classes else len(files) // 2
+    for split, count, own in (("train", train, files[kept_for_val:]), ("val", val, files[:kept_for_val])):
         for number in range(count):
-            link = out / split / f"class{number % classes}" / f"{number}{Path(files[number % len(files)]).suffix}"
+            file, label = own[number % len(own)], number % len(own) % classes
+            link = out / split / f"class{label}" / f"{number}{Path(file).suffix}"
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(files[number % len(files)])
+            link.symlink_to(file)
     return out

@@ -1,6 +1,8 @@
 """A trained model with its classes and preprocessing. This is what `imtrain.load` returns."""
 
 import contextlib
+import dataclasses
+import logging
 import os
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
@@ -10,19 +12,23 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.loader import Loader
 from imtrain.data.pipeline.normalising import Normaliser
+from imtrain.data.pipeline.ranges import describe_range
 from imtrain.data.pipeline.sampler import evaluation_requests
 from imtrain.data.pipeline.views import Views
+from imtrain.data.sources.data import pixel_range_of
 from imtrain.data.sources.loose import loose_images
 from imtrain.data.sources.split import Split
 from imtrain.models.features import head_input
-from imtrain.models.placing import place_model
 from imtrain.results.checkpoint import read_checkpoint
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import choose_device, core_share, has_native_bf16
-from imtrain.system.settings import restored_generators
 from imtrain.training.precision import Precision
+from imtrain.training.saving import ready_to_score
+
+log = logging.getLogger("imtrain")
 
 MAX_BATCH, MAX_WORKERS = 256, 16
 IMAGES_PER_WORKER = 16  # For fewer, starting a worker costs more than it saves.
@@ -46,14 +52,12 @@ class Classifier:
     def __init__(self, checkpoint: str | os.PathLike[str], arch: str | None = None) -> None:
         saved = read_checkpoint(os.path.expanduser(checkpoint))
         self.classes, self.preprocessing = saved.classes, saved.preprocessing
+        self.has_16_bit_scale = saved.has_16_bit_scale
         self.device = choose_device()
-        with restored_generators():  # Building draws initial weights.
-            self.module = saved.build_model(arch)
-            place_model(self.module, self.device, [self.preprocessing.val_image_size])
         # The run's own precision and batch give the run's own answers, but emulating bf16 would take far too long.
         is_emulated = saved.precision == "bf16" and not has_native_bf16(self.device)
         self.precision = Precision("fp32" if is_emulated else saved.precision, self.device)
-        self.precision.convert(self.module)
+        self.module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_image_size)
         self.batch_size = min(saved.options["micro_batch"], MAX_BATCH)
         self.normaliser = Normaliser(self.preprocessing, self.device)
 
@@ -74,7 +78,7 @@ class Classifier:
             return head_input(self.module, batch.to(self.precision.input_type), len(self.classes))
 
     def _for_all(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
-        split, table = loose_images(images), torch.zeros(0)
+        split, table = loose_images(images, self.preprocessing.pixel_range is not None), torch.zeros(0)
         with contextlib.closing(self.answers(split, compute)) as batches:
             for indices, rows, failures in batches:
                 for name, reason in failures.items():  # Leaving its row out would shift all the others.
@@ -88,9 +92,18 @@ class Classifier:
         """A batch at a time, so that memory does not grow with the number of images."""
         size, batch_size = self.preprocessing.val_image_size, min(self.batch_size, len(images))
         workers = min(core_share(), MAX_WORKERS, len(images) // IMAGES_PER_WORKER)
-        views = {"all": Views(images, self.preprocessing, size)}
+        views = {"all": Views(self._with_range(images), self.preprocessing, size)}
         self.module.eval()
         with contextlib.closing(Loader(views, batch_size, workers, self.device)) as loader:
             for batch in loader.batches("all", evaluation_requests(len(images), batch_size), size):
                 rows = compute(self.normaliser.plain(batch.pixels)).cpu() if len(batch.indices) else torch.zeros(0, 0)
-                yield Answers(batch.indices, rows, batch.failures)
+                yield Answers(batch.indices, rows, {images.path(n): why for n, why in batch.failures.items()})
+
+    def _with_range(self, images: Split) -> Split:
+        """The run's range for deep images. A run that had none gets the range of those that it is given."""
+        if self.preprocessing.pixel_range:
+            return dataclasses.replace(images, pixel_range=PixelRange(*self.preprocessing.pixel_range))
+        found = pixel_range_of([images], self.has_16_bit_scale)
+        if found and not self.has_16_bit_scale:
+            log.warning("The model was trained on images of 8 bits. %s", describe_range(found))
+        return dataclasses.replace(images, pixel_range=found)

@@ -21,10 +21,13 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     add("--quality", type=int, default=90, help="JPEG quality of the training images (default: 90)")
     add("--train_list", type=os.path.abspath, help="as in train.py")
     add("--val_list", type=os.path.abspath, help="as in train.py")
+    add("--group_column", help="as in train.py; the pack keeps the groups, and every run on it honours them")
     add("--val_fraction", type=float, default=0.1, help="the hold-out to leave as it is, if any (default: 0.1)")
     args = parser.parse_args(argv)
     if not (32 <= args.max_side <= MAX_SIDE and 1 <= args.quality <= 100 and 0 < args.val_fraction < 1):
         raise UserError(f"give --max_side from 32 to {MAX_SIDE}, --quality from 1 to 100 and --val_fraction below 1.")
+    if args.group_column and not args.train_list:
+        raise UserError("--group_column needs --train_list.")
     return args
 
 
@@ -35,9 +38,10 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{out} exists and is not an empty folder. Choose a new one, or remove it.")
     if is_pack(Path(args.source)):
         raise UserError(f"{args.source} is a pack already. Pack the original images.")
-    source = find_source("folder", args.source, args.train_list, args.val_list)
-    splits = {name: read() for name, read in (("train", source.train), ("val", source.val)) if read}
-    if len(splits) == 2:
+    source = find_source("folder", args.source, args.train_list, args.val_list, args.group_column)
+    readers = {"train": source.train, "val": source.val, "test": source.test}
+    splits = {name: split for name, read in readers.items() if read and len(split := read())}
+    if "train" in splits and "val" in splits:
         splits["val"].relabel(splits["train"].occupied_classes(), "the training split")  # Fail now, not in training.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the unfinished pack is removed.
     size = write_pack(out, splits, Coding(args.max_side, args.quality), args.val_fraction)

@@ -1,6 +1,7 @@
 """Start real runs, alone or under real launchers, and read what they leave."""
 
 import csv
+import errno
 import importlib
 import importlib.util
 import json
@@ -15,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -153,10 +155,19 @@ def execute(command, folder=None, status=0, env=None, cwd=None):
     return Finished(folder, done.returncode, done.stdout).expect(status)
 
 
-def start_by_hand(folders, *args, env=None):
+def start_by_hand(folders, *args, env=None, prepare=None):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())} | (env or {})
     return [
-        Started(folder, *args, "--world-size", len(folders), "--rank", rank, env=env | {"TEST_RANK": str(rank)})
+        Started(
+            folder,
+            *args,
+            "--world-size",
+            len(folders),
+            "--rank",
+            rank,
+            env=env | {"TEST_RANK": str(rank)},
+            prepare=prepare,
+        )
         for rank, folder in enumerate(folders)
     ]
 
@@ -251,3 +262,36 @@ class Copy:
 
     def train(self, folder, *args, status=0, env=None):
         return execute([sys.executable, "train.py", *args, "--save_dir", folder], folder, status, env, self.root)
+
+
+def saved_as(source, folder, convert, suffix=".tif", mode="L"):
+    """A copy of a data set, with each image's array converted."""
+    for file in source.rglob("*.jpg"):
+        (path := folder / file.relative_to(source).with_suffix(suffix)).parent.mkdir(parents=True, exist_ok=True)
+        colours = {"photometric": "rgb"} if (mode, suffix) == ("RGB", ".tif") else {}
+        imagecodecs.imwrite(path, convert(np.asarray(Image.open(file).convert(mode))), **colours)
+    return folder
+
+
+def sides(folder):
+    """split.csv, as the split of each path."""
+    with open(folder / "split.csv") as file:
+        return {row["path"]: row["split"] for row in csv.DictReader(file)}
+
+
+def be_impatient():
+    from imtrain.system import retrying
+
+    retrying.OUTAGE_SECONDS = retrying.MISSING_FILE_SECONDS = 0.3
+
+
+def fail_to_read_best_once():
+    """As a network disk would."""
+    failed = []
+
+    def audit(event, arguments):
+        if event == "open" and str(arguments[0]).endswith("/best.pth") and not failed:
+            failed.append(print("failed once", flush=True))
+            raise OSError(errno.EIO, "Input/output error")
+
+    sys.addaudithook(audit)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -50,6 +51,8 @@ class Net(nn.Module):
                 os.kill(os.getpid(), signal.Signals[action])
             elif action == "group":
                 os.killpg(0, signal.SIGINT)
+            elif action.startswith("shell="):
+                subprocess.run(os.environ[action[6:]], shell=True, check=True)
             elif action == "raise":
                 raise RuntimeError("the planted fault")
             elif action == "nan":
@@ -84,6 +87,17 @@ class Watcher(Net):
                 time.sleep(0.02)  # A save that has begun gets to its end.
                 (self.folder / "facts.txt").write_text(repr([*facts, (self.folder / "latest.pth").exists()]))
         return super().forward(images)
+
+
+class Memoriser(nn.Module):
+    """Linear in the pixels, so it soon knows a few dozen images of noise by heart."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.head = nn.Linear(3 * 16 * 16, num_classes)
+
+    def forward(self, images):
+        return self.head(images.flatten(1))
 
 
 class Flat(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from imtrain.cluster.interface import Cluster
 from imtrain.cluster.launchers import choose_backend, detect_launch
 from imtrain.cluster.torch_backend import TorchCluster
-from imtrain.system.errors import Stopped, UserError
+from imtrain.system.errors import DataFailure, Stopped, UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ def connected(flags: ClusterFlags, owns_process: bool) -> Iterator[Cluster]:
 
     try:
         yield world
-    except Stopped:
+    except (Stopped, DataFailure):
         part()
         raise
-    part()  # Not after an error, which the other ranks may not have had.
+    part()  # Not after any other error, which the other ranks may not have had.

@@ -61,6 +61,12 @@ class StopSignal:
         self.agreed, _ = self.world.any(self.received, is_busy)
         return list(flags)
 
+    def take_others_along(self, cluster: Cluster) -> None:
+        """A rank that trains apart and must end lets the others save, since the launcher would kill them."""
+        if cluster is not self.world and not self.agreed:
+            self.received = True
+            self.vote(cluster)
+
     def wait_for_others(self) -> None:
         """A rank that trains apart and has finished goes on voting until all have, or until they stop."""
         self.has_work_to_save = True

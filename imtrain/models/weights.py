@@ -1,17 +1,14 @@
-"""Read weights from a file without running anything in it, and put them into a model."""
+"""Find the weights in a file's content, and put them into a model."""
 
 import logging
-import pickle
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from imtrain.models.layers import last_weighted_layer
-from imtrain.system.errors import UserError, first_line
+from imtrain.system.errors import UserError
 
 log = logging.getLogger("imtrain")
 WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -37,27 +34,6 @@ class Weights(NamedTuple):
 
 def _plain_name(name: str) -> str:
     return WRAPPER_PREFIXES.sub("", name)
-
-
-def read_tensor_file(path: Path | str) -> dict[str, Any]:
-    """The dict in a torch or safetensors file."""
-    if not Path(path).is_file():
-        raise UserError(f"there is no file {path}. Check the path.")
-    try:
-        if str(path).lower().endswith(".safetensors"):
-            return safetensors.torch.load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged zip or pickle raises almost any kind.
-        if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UserError(
-                f"{path} holds a Python object ({needed[1]}), and loading it could run code. "
-                "Where you trust it, load it yourself and save only its state dict."
-            ) from error
-        reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error).split('. ')[0]})"
-        raise UserError(f"{path} is cut off, damaged or no file of weights{reason}. Use another copy.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds a {type(content).__name__}. Give a state dict or a checkpoint.")
-    return content
 
 
 def load_weights(model: nn.Module, weights: Weights, classes: int, may_reset_head: bool) -> None:

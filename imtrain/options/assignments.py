@@ -5,8 +5,8 @@ import os
 
 from imtrain.cluster.interface import Cluster
 from imtrain.options.parsed import Options
-from imtrain.results.folds import fold_name
-from imtrain.results.run_folder import RunFolder
+from imtrain.results.run_folder import RunFolder, fold_name
+from imtrain.system.errors import UserError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ def trains_all_folds(opt: Options) -> bool:
 def assign_runs(opt: Options, top_dir: str, world: Cluster, cluster: Cluster) -> list[Assignment]:
     """`cluster` is the ranks that train together: all of `world`, or with --independent_training, this one."""
     rank, ranks = (world.rank, world.size) if opt.independent_training else (0, 1)
+    world.on_main(lambda: _check_top_folder(opt.replaced(save_dir=top_dir)))
     if trains_all_folds(opt):
         folds_of_job = list(range(opt.num_cv_folds))[opt.job_id or 0 :: opt.num_job_splits]
         own_folds = folds_of_job[rank::ranks]
@@ -37,6 +38,17 @@ def assign_runs(opt: Options, top_dir: str, world: Cluster, cluster: Cluster) ->
         folder = os.path.join(top_dir, f"rank{rank}") if opt.independent_training else top_dir
         runs = [_aside_unless_training(opt.replaced(save_dir=folder), cluster)]
     return [Assignment(run, top_dir, opt.seed + rank) for run in runs]
+
+
+def _check_top_folder(opt: Options) -> None:
+    """A run's result.json and the summary of folds have the same name."""
+    if opt.evaluate_only or opt.dataloader_testing:
+        return
+    top = opt.record(RunFolder)
+    if top.checkpoints() if trains_all_folds(opt) else top.holds_folds():
+        raise UserError(
+            f"{top.path} holds another kind of run, whose results would be lost. Choose another --save_dir."
+        )
 
 
 def _aside_unless_training(opt: Options, cluster: Cluster) -> Options:

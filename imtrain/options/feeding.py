@@ -41,7 +41,7 @@ def open_feed(plan: Plan, train_size: int) -> Iterator[Feed]:
             **views,
         }
         views = {name: each.cached(opt.cache, cluster) for name, each in views.items()}
-    unreadable = UnreadableFiles(plan.data.sizes, cluster, plan.folder / UNREADABLE)
+    unreadable = UnreadableFiles(plan.data.splits, cluster, plan.folder / UNREADABLE)
     normaliser = Normaliser(preprocessing, cluster.device, opt.random_erase)
     with contextlib.closing(Loader(views, plan.batching.micro_batch, plan.workers, cluster.device)) as loader:
         yield Feed(loader, normaliser, opt.record(MixFlags), unreadable, cluster)

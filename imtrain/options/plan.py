@@ -9,13 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 from imtrain.cluster.interface import Cluster
+from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.preprocessing import SMALL_IMAGE, Preprocessing
-from imtrain.data.sources.datasets import Data, DataFlags, TrainedOn, evaluation_data, training_data
+from imtrain.data.sources.data import Data, pixel_range_of
+from imtrain.data.sources.datasets import DataFlags, TrainedOn, evaluation_data, training_data
 from imtrain.models.architecture import Architecture, check_arch
 from imtrain.options.assignments import Assignment
 from imtrain.options.batching import Batching, is_batch_open, plan_batching
 from imtrain.options.config import options_yaml
 from imtrain.options.parsed import Options
+from imtrain.options.past import check_same_images, past_of
 from imtrain.options.start import Start, inherit
 from imtrain.results.checkpoint import Checkpoint, Description
 from imtrain.results.resuming import check_resume
@@ -76,23 +79,26 @@ class Plan:
             preprocessing=self.preprocessing,
             precision=self.precision.name,
             options=self.settled(),
-            held_out_of=self.data.held_out_of,
+            history=self.data.history,
         )
 
 
 def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
-    opt = inherit(assignment.asked, start.checkpoint)
+    opt = inherit(assignment.asked, start)
     if not opt.dataloader_testing:
         check_arch(opt.arch)
     preprocessing = _plan_preprocessing(opt)
     apex_level = opt.apex_opt_level if opt.apex else None
     precision = Precision(choose_precision(opt.precision, opt.fp16, apex_level, cluster.device), cluster.device)
-    data = _plan_data(opt, start.checkpoint)
+    data = _with_outputs(opt, _read_data(opt, start))
+    pixel_range = _plan_pixel_range(opt, data, start)
+    data = data.with_pixel_range(pixel_range)
+    preprocessing = dataclasses.replace(preprocessing, pixel_range=list(pixel_range) if pixel_range else None)
     architecture = dataclasses.replace(opt.record(Architecture), num_classes=len(data.classes))
     batching = plan_batching(opt, len(data.val if opt.evaluate_only else data.train), cluster.size)
     plan = Plan(assignment, cluster, opt, data, architecture, preprocessing, precision, batching)
     if start.resumed:
-        check_resume(start.resumed, plan.describe())
+        check_resume(start.resumed, plan.describe(), opt.given)
     return plan
 
 
@@ -109,15 +115,33 @@ def _plan_preprocessing(opt: Options) -> Preprocessing:
     return dataclasses.replace(opt.record(Preprocessing), crop=crop, val_image_size=val_image_size)
 
 
-def _plan_data(opt: Options, checkpoint: Checkpoint | None) -> Data:
+def _read_data(opt: Options, start: Start) -> Data:
+    flags, checkpoint = opt.record(DataFlags), start.checkpoint
+    past = past_of(start, flags, opt.evaluate_only)
+    if opt.evaluate_only and checkpoint:
+        run = TrainedOn(checkpoint.options["data_dir"], checkpoint.classes, checkpoint.options["cv_id"] or 0)
+        return evaluation_data(flags, past, run)
+    if opt.evaluate_only:
+        return evaluation_data(flags, past, None)
+    data = training_data(flags, past)
+    if start.other_fold and past.draw and not start.resumes:
+        check_same_images(data, past.draw, start.other_fold.file)
+    return data
+
+
+def _plan_pixel_range(opt: Options, data: Data, start: Start) -> PixelRange | None:
+    if "pixel_range" in opt.given and all(split.has_only_8_bits() for split in data.splits.values()):
+        raise UserError("--pixel_range has no effect, as no image is deeper than 8 bits. Drop the flag.")
+    if opt.pixel_range:
+        return PixelRange(*opt.pixel_range)
+    goes_on = (
+        start.checkpoint is not None and (start.resumes or opt.evaluate_only) and start.checkpoint.has_16_bit_scale
+    )
+    return pixel_range_of(list(data.splits.values()), goes_on or data.has_16_bit_scale)
+
+
+def _with_outputs(opt: Options, data: Data) -> Data:
     """With a class for each of the model's outputs."""
-    if not opt.evaluate_only:
-        data = training_data(opt.record(DataFlags))
-    elif checkpoint:
-        trained_on = TrainedOn(checkpoint.options["data_dir"], checkpoint.classes, checkpoint.held_out_of)
-        data = evaluation_data(opt.record(DataFlags), trained_on)
-    else:
-        data = evaluation_data(opt.record(DataFlags), None)
     classes = data.classes
     outputs = opt.num_classes or len(classes)
     if outputs < len(classes):

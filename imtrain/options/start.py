@@ -5,10 +5,12 @@ from typing import Any
 
 from imtrain.cluster.interface import Cluster
 from imtrain.data.sources import builtin
+from imtrain.data.sources.history import History
 from imtrain.models.libraries import published_settings
 from imtrain.models.weights import Weights
 from imtrain.options.parsed import Options
-from imtrain.results.checkpoint import Checkpoint, read_checkpoint, read_weights
+from imtrain.results.checkpoint import Checkpoint, WeightsFile, read_weights
+from imtrain.results.folds import latest_other_fold
 from imtrain.results.run_folder import RunFolder
 from imtrain.system.errors import UserError
 
@@ -19,8 +21,14 @@ DEFAULT_ARCH = "resnet18"
 class Start:
     weights: Weights | None = None
     checkpoint: Checkpoint | None = None
-    """The rest of the weights' file, if imtrain wrote it."""
+    """The rest of the weights' file, if it is a checkpoint of imtrain."""
+    history: History | None = None
+    """What the weights have seen, if their file is an export of imtrain."""
     resumes: bool = False
+    teacher: WeightsFile | None = None
+    best: Checkpoint | None = None
+    """The outline of a resumed run's best.pth."""
+    other_fold: Checkpoint | None = None
 
     @property
     def resumed(self) -> Checkpoint | None:
@@ -28,20 +36,28 @@ class Start:
 
 
 def read_start(opt: Options, cluster: Cluster) -> Start:
-    """Rank 0 reads a run's checkpoint for all, as the others may not see its disk."""
+    """Rank 0 reads a run's files for all, as the others may not see its disk."""
     if opt.evaluate_only:
         if file := opt.resume or opt.load_parameters_from:
             return Start(*cluster.on_main(lambda: read_weights(file)))
         if not opt.pretrained:
             raise UserError("--evaluate_only needs weights. Give --load_parameters_from or --pretrained.")
-    elif file := cluster.on_main(opt.record(RunFolder).file_to_resume):
-        checkpoint = cluster.on_main(lambda: read_checkpoint(file))
-        return Start(checkpoint.weights_to_resume, checkpoint, resumes=True)
-    return Start(*read_weights(opt.load_parameters_from)) if opt.load_parameters_from else Start()
+        return Start()
+    folder, start = opt.record(RunFolder), Start()
+    if file := cluster.on_main(folder.file_to_resume):
+        checkpoint = cluster.on_main(lambda: folder.read_to_resume(file))
+        best = cluster.on_main(lambda: folder.best_so_far(checkpoint))
+        start = Start(checkpoint.weights_to_resume, checkpoint, resumes=True, best=best)
+    elif opt.load_parameters_from:
+        start = Start(*read_weights(opt.load_parameters_from))
+    teacher = read_weights(opt.teacher_load_parameters_from) if opt.teacher_load_parameters_from else None
+    other_fold = cluster.on_main(lambda: latest_other_fold(folder, vars(opt)))
+    return dataclasses.replace(start, teacher=teacher, other_fold=other_fold)
 
 
-def inherit(opt: Options, checkpoint: Checkpoint | None) -> Options:
+def inherit(opt: Options, start: Start) -> Options:
     """With the architecture, and with what the weights or a built-in data set say where the user has said nothing."""
+    checkpoint = start.checkpoint
     arch = checkpoint.trusted_arch(opt.arch) if checkpoint else opt.arch or DEFAULT_ARCH
     if checkpoint:
         inherited = dataclasses.asdict(checkpoint.preprocessing) | dataclasses.asdict(checkpoint.architecture)
@@ -58,6 +74,8 @@ def inherit(opt: Options, checkpoint: Checkpoint | None) -> Options:
         inherited |= _to_repeat_the_score(opt, checkpoint) if checkpoint else {"precision": "fp32"}
     else:
         inherited.pop("num_classes", None)  # The data decides, and the head follows.
+        if not start.resumes:
+            inherited.pop("pixel_range", None)  # Other files may be saved in another way.
     return opt.filled_from(inherited).replaced(arch=arch)
 
 
@@ -65,8 +83,8 @@ def _to_repeat_the_score(opt: Options, checkpoint: Checkpoint) -> dict[str, Any]
     trained = checkpoint.options
     names = ["val_fraction", "num_cv_folds", "cv_id"]
     if opt.data_dir in (None, trained["data_dir"]) and opt.dataset in ("folder", trained["dataset"]):
-        names += ["dataset", "data_dir", "train_list", "val_list"]
-    inherited = {name: trained[name] for name in names} | {"precision": checkpoint.precision}
+        names += ["dataset", "data_dir", "train_list", "val_list", "group_column"]
+    inherited = {name: trained.get(name) for name in names} | {"precision": checkpoint.precision}
     if "batch_size" not in opt.given:
         inherited["batch_size_per_gpu"] = trained["micro_batch"]
     return inherited

@@ -4,10 +4,16 @@ import logging
 
 from torch import nn
 
+from imtrain.data.pipeline.ranges import describe_range
+from imtrain.data.sources.separating import conflicting_labels
 from imtrain.options.plan import Plan
+from imtrain.results.run_folder import LEFT_OUT, LOG
 from imtrain.system.hardware import device_name
 
 log = logging.getLogger("imtrain")
+
+SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
+CONFLICTS_SHOWN = 5
 
 
 def log_setting(plan: Plan) -> None:
@@ -15,6 +21,22 @@ def log_setting(plan: Plan) -> None:
     log.info("Device: %s, %s, %d loader workers", device_name(cluster.device), plan.precision.name, plan.workers)
     log.info("Back end: %s, %s", cluster.backend, "1 rank" if cluster.size == 1 else f"{cluster.size} ranks")
     log.info("Data: %s", plan.data.summary())
+    for split, images, reason in plan.data.left_out:
+        log.info(
+            "Left out: %s %s images. For each, %s (see %s).", f"{len(images):,}", SPLIT_WORDS[split], reason, LEFT_OUT
+        )
+    if plan.preprocessing.pixel_range:
+        log.info("%s --pixel_range sets that.", describe_range(plan.preprocessing.pixel_range))
+    if cluster.is_main:
+        _name_conflicts(plan)
+
+
+def _name_conflicts(plan: Plan) -> None:
+    conflicts = conflicting_labels([*plan.data.all_splits.values(), *(each.images for each in plan.data.left_out)])
+    if conflicts:
+        log.warning("Identical files have different labels, in %d cases. %s has them all.", len(conflicts), LOG)
+    for number, files in enumerate(conflicts):
+        log.log(logging.WARNING if number < CONFLICTS_SHOWN else logging.DEBUG, "  %s", " = ".join(files))
 
 
 def log_training(plan: Plan, model: nn.Module) -> None:

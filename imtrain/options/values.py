@@ -61,5 +61,12 @@ positive, amount = number(float, 0, strict=True), number(float, 0)
 share, positive_share = number(float, 0, 1), number(float, 0, 1, strict=True)
 
 
+def finite(text: str) -> float:
+    value = float(text)
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"give a finite number, not {text!r}")
+    return value
+
+
 def loss_scale(text: str) -> str:
     return text if text == "dynamic" else str(positive(text))

@@ -13,16 +13,12 @@ log = logging.getLogger("imtrain")
 HIGH_DATA_WAIT = 0.2
 
 
-def after_epoch(rows: list[dict[str, float]], expects_skips: bool) -> None:
-    """`rows` are log.csv's. A dynamic loss scale expects to skip some updates."""
-    if not rows:
-        return
-    row = rows[-1]
-    skipped_before = rows[-2]["skipped_updates"] if len(rows) > 1 else 0
-    if skipped := row["skipped_updates"] - skipped_before:
+def after_epoch(row: dict[str, float], row_before: dict[str, float], expects_skips: bool) -> None:
+    """The rows are log.csv's. A dynamic loss scale expects to skip some updates."""
+    if skipped := row["skipped_updates"] - row_before.get("skipped_updates", 0):
         level = logging.INFO if expects_skips else logging.WARNING
         log.log(level, "%d updates were skipped, as their loss or gradients were not finite.", skipped)
-    if row["data_wait"] > HIGH_DATA_WAIT and row["train_time"] > 2 and len(rows) <= 2:
+    if row["data_wait"] > HIGH_DATA_WAIT and row["train_time"] > 2 and row_before.get("epoch", 0) == 0:
         log.info("The device waits for data: raise --workers_per_gpu, or train from a pack (python -m imtrain.pack).")
 
 

@@ -2,17 +2,21 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from imtrain.data.pipeline.preprocessing import Preprocessing
+from imtrain.data.sources.history import History
 from imtrain.models.architecture import Architecture
 from imtrain.models.model_files import names_python_file
-from imtrain.models.weights import Weights, load_weights, read_tensor_file
+from imtrain.models.tensor_files import read_tensor_file
+from imtrain.models.weights import Weights, load_weights
+from imtrain.results.columns import history_table
 from imtrain.system.errors import UserError
 
 FORMAT_VERSION = 2
+HISTORY_KEY = "imtrain_history"  # In the metadata of a safetensors export.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +28,8 @@ class Description:
     preprocessing: Preprocessing
     precision: str
     options: dict[str, Any]
-    held_out_of: str | None
+    history: History | None
+    """None in a file of format 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +44,16 @@ class Checkpoint(Description):
     """The weights that were being trained, where `state_dict` holds their average."""
     file: str = ""
     """Where it was read from. This is not stored."""
+    names_hash: str | None = None
+    """In a file of format 1 that drew its validation images, the fingerprint of all the images' names."""
 
     def content(self) -> dict[str, Any]:
         """Plain data, which torch loads without running code."""
         content = {"format_version": FORMAT_VERSION, **vars(self)}
         content["architecture"] = dataclasses.asdict(self.architecture)
         content["preprocessing"] = dataclasses.asdict(self.preprocessing)
-        del content["file"]
+        content["history"] = self.history.content() if self.history else None
+        del content["file"], content["names_hash"]
         if self.live_state_dict is None:
             del content["live_state_dict"]
         return content
@@ -60,7 +68,18 @@ class Checkpoint(Description):
         fields = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
         fields["architecture"] = Architecture(**content["architecture"])
         fields["preprocessing"] = Preprocessing(**content["preprocessing"])
+        fields["history"] = History.of(content["history"]) if content["history"] else None
         return cls(**fields, file=str(file))
+
+    def outline(self) -> "Checkpoint":
+        """Without the weights and the optimizer's state, so that it is small enough to keep."""
+        training = {"progress": self.training["progress"]}
+        return dataclasses.replace(self, state_dict={}, live_state_dict=None, training=training, rank_statistics=[])
+
+    @property
+    def has_16_bit_scale(self) -> bool:
+        """Runs of format 1 took 65535 for white in every image of deep integers."""
+        return self.history is None
 
     @property
     def weights(self) -> Weights:
@@ -94,20 +113,29 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     progress["best_scores"] = {"top1": best_top1} if best_top1 >= 0 else {}
     updater = training["updater"] = dict(training["updater"])
     updater["failures_in_a_row"], updater["skipped_updates"] = updater.pop("failures")
-    return content | {"training": training}
+    training["logger"] = {"table": history_table(training["logger"]["rows"])}
+    training["unreadable"] = {}  # They are named again if they fail again.
+    return content | {"training": training, "history": None, "names_hash": content["held_out_of"]}
 
 
-def read_weights(file: Path | str) -> tuple[Weights, Checkpoint | None]:
-    """The weights in any file of weights, and all the rest if imtrain wrote it."""
-    content = read_tensor_file(file)
-    is_ours = isinstance(content.get("format_version"), int)
-    return Weights.found_in(content, file), Checkpoint.of(content, file) if is_ours else None
+class WeightsFile(NamedTuple):
+    weights: Weights
+    checkpoint: Checkpoint | None = None
+    """All the rest, if it is a checkpoint of imtrain."""
+    history: History | None = None
+    """If it is an export of imtrain."""
+
+
+def read_weights(file: Path | str) -> WeightsFile:
+    content, metadata = read_tensor_file(file)
+    weights = Weights.found_in(content, file)
+    if isinstance(content.get("format_version"), int):
+        return WeightsFile(weights, Checkpoint.of(content, file))
+    return WeightsFile(weights, history=History.of_text(metadata[HISTORY_KEY]) if HISTORY_KEY in metadata else None)
 
 
 def read_checkpoint(file: Path | str) -> Checkpoint:
-    _, checkpoint = read_weights(file)
+    checkpoint = read_weights(file).checkpoint
     if checkpoint is None:
-        raise UserError(
-            f"{file} is not a checkpoint of imtrain. For bare weights, use train.py --load_parameters_from."
-        )
+        raise UserError(f"{file} is not a checkpoint of imtrain. Give bare weights as --load_parameters_from.")
     return checkpoint

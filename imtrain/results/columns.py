@@ -1,6 +1,10 @@
-"""The names under which an epoch is logged. They are log.csv's columns."""
+"""The names under which an epoch is logged. They are log.csv's columns, and this makes and reads its text."""
 
-from collections.abc import Iterable
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+from imtrain.system.files import csv_text
 
 OWNERS = ("train", "val", "ema")
 BOOKKEEPING = ("epoch", "train_time", "val_time", "images_per_s", "data_wait", "val_skipped", "skipped_updates")
@@ -21,3 +25,20 @@ def is_taken(name: str) -> bool:
 def added_names(names: Iterable[str]) -> list[str]:
     """The loss terms, and whatever else an edited script logs."""
     return [name for name in names if not is_taken(name)]
+
+
+def history_line(row: dict[str, float], columns: Sequence[str]) -> str:
+    cells = [row.get(name) for name in columns]
+    return csv_text([[float(f"{cell:.8g}") if isinstance(cell, float) else cell for cell in cells]])
+
+
+def history_table(rows: Sequence[dict[str, float]]) -> str:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    return csv_text([columns]) + "".join(history_line(row, columns) for row in rows) if rows else ""
+
+
+def history_rows(table: str) -> list[dict[str, float]]:
+    def number(cell: str) -> float:
+        return int(cell) if cell.isdigit() else float(cell)
+
+    return [{name: number(cell) for name, cell in row.items() if cell} for row in csv.DictReader(io.StringIO(table))]

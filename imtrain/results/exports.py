@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from imtrain.models.probing import probe_images
-from imtrain.results.checkpoint import Checkpoint
+from imtrain.results.checkpoint import HISTORY_KEY, Checkpoint
 from imtrain.system.errors import UserError, first_line
 
 MAX_ONNX_BYTES = 2**31  # Protobuf's limit for one file.
@@ -25,7 +25,8 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
 def safetensors_bytes(checkpoint: Checkpoint) -> bytes:
     # Copies, as the format takes neither channels_last nor tensors that share memory.
     plain = {name: x.clone(memory_format=torch.contiguous_format) for name, x in checkpoint.state_dict.items()}
-    return safetensors.torch.save(plain, _metadata(checkpoint))
+    history = {HISTORY_KEY: checkpoint.history.text()} if checkpoint.history else {}
+    return safetensors.torch.save(plain, _metadata(checkpoint) | history)
 
 
 def onnx_bytes(checkpoint: Checkpoint, model: nn.Module) -> bytes:

@@ -132,6 +132,7 @@ def _render(title: str, result: dict[str, Any], history: History, found: Outputs
     sections = [
         f"<h1>{escape(title)}</h1>",
         "<p><small>Scores, tables and mistakes are those of the last epoch's model.</small></p>" if history else "",
+        "<p><b>These are the training images, which the weights have seen.</b></p>" if "split" in result else "",
         _headline(result),
         f'<h2>Curves</h2><div class="row">{charts}</div>' if charts else "",
         _per_class(found, classes, shown),

@@ -1,10 +1,11 @@
 """What a resume may change, and what happens to a run that has finished."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from imtrain.data.sources.history import Draw
 from imtrain.models.model_files import names_python_file, split_reference
 from imtrain.results.checkpoint import Checkpoint, Description
 from imtrain.results.run_folder import LATEST, RunFolder
@@ -22,6 +23,11 @@ FIXED = (
     *("arch", "num_classes", "model_kwargs", "model_argv", "optimizer", "no_bn_wd_skip", "epoch_offset"),
     *("num_cv_folds", "cv_id", "val_fraction"),  # The model would be validated on images that it has trained on.
 )
+# These follow from the machine, the ranks and the data, unless they are given.
+WORKED_OUT = frozenset(
+    "backend ranks images micro_batch effective_batch batch_size batch_size_per_gpu lr target_lr precision "
+    "pixel_range".split()
+)
 
 
 def essential(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,12 +42,12 @@ def _comparable(name: str, value: Any) -> Any:
     return value
 
 
-def changed_options(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """`old -> new` for each essential option of both that differs."""
+def changed_options(before: Mapping[str, Any], now: Mapping[str, Any], given: Collection[str] = ()) -> dict[str, str]:
+    """`old -> new` for each essential option that differs. One that an older release lacked counts if it is `given`."""
     return {
-        name: f"{before[name]} -> {value}"
+        name: f"{before.get(name)} -> {value}"
         for name, value in essential(now).items()
-        if name in before and _comparable(name, before[name]) != _comparable(name, value)
+        if (name in before or name in given) and _comparable(name, before.get(name)) != _comparable(name, value)
     }
 
 
@@ -49,7 +55,14 @@ def describe_changes(changes: dict[str, str]) -> str:
     return ", ".join(f"{name} {how}" for name, how in changes.items())
 
 
-def check_resume(checkpoint: Checkpoint, run: Description) -> None:
+def has_updates_left(progress: Mapping[str, Any], options: Mapping[str, Any]) -> bool:
+    if options["early_stop"] and progress["epochs_without_gain"] >= options["early_stop"]:
+        return False
+    is_epoch_over = progress["position"] >= options["images"]["train"]
+    return progress["epoch"] + is_epoch_over < options["epochs"]
+
+
+def check_resume(checkpoint: Checkpoint, run: Description, given: Collection[str]) -> None:
     """Refuse the changes that the saved state cannot follow."""
     if checkpoint.classes != run.classes:
         differing = sorted(set(checkpoint.classes) ^ set(run.classes))[:5] or "their order"
@@ -61,6 +74,17 @@ def check_resume(checkpoint: Checkpoint, run: Description) -> None:
     for name in FIXED:
         if name in changes:
             raise UserError(f"a resume cannot change {name} ({changes[name]}). Put it back, or use a new --save_dir.")
+    changes = changed_options(checkpoint.options, run.options, given)
+    chosen = {name: how for name, how in changes.items() if name in given or name not in WORKED_OUT}
+    if chosen and not has_updates_left(checkpoint.training["progress"], run.options):
+        raise _would_relabel(checkpoint.file, chosen)
+
+
+def _would_relabel(place: Path | str, changes: dict[str, str]) -> UserError:
+    return UserError(
+        f"{place} holds a finished run with other options ({describe_changes(changes)}), and nothing is left to train. "
+        "Start a new run in another --save_dir, or continue this one with more --epochs (and --early_stop)."
+    )
 
 
 def report_changes(checkpoint: Checkpoint, run: Description) -> None:
@@ -68,23 +92,22 @@ def report_changes(checkpoint: Checkpoint, run: Description) -> None:
         log.warning("Changed since the checkpoint: %s", describe_changes(changes))
 
 
-def done_record(result: dict[str, Any], epochs: int, asked: Mapping[str, Any]) -> dict[str, Any]:
+def done_record(result: dict[str, Any], epochs: int, asked: Mapping[str, Any], draw: Draw | None) -> dict[str, Any]:
     """What train.done holds. `asked` are the options as parsed, so that a rerun can compare them before any work."""
-    return {"status": "finished", "epochs": epochs, **result, "options": essential(asked)}
+    record = {"status": "finished", "epochs": epochs, **result, "options": essential(asked)}
+    return record | {"experiment": draw.experiment} if draw else record
 
 
-def earlier_result(done: dict[str, Any], asked: Mapping[str, Any], folder: RunFolder) -> dict[str, Any] | None:
+def earlier_result(
+    done: dict[str, Any], asked: Mapping[str, Any], given: Collection[str], folder: RunFolder
+) -> dict[str, Any] | None:
     """The result, if this very run has ended before. None if there is training to do."""
     goes_back = folder.resumes_own_file and Path(str(folder.resume)).name != LATEST and not folder.auto_resume
     if goes_back:
         return None
-    if changes := changed_options(done["options"], asked):
-        # Going on would pass the old model off as the new one.
+    if changes := changed_options(done["options"], asked, given):
         if folder.auto_resume and done["epochs"] >= asked["epochs"]:
-            raise UserError(
-                f"{folder.path} holds a finished run with other options ({describe_changes(changes)}). "
-                "Choose another --save_dir, or raise --epochs to continue it."
-            )
+            raise _would_relabel(folder.path, changes)
         return None
     log.info("%s is already finished, with a best top1 of %.2f.", folder.path, done["best_top1"])
-    return {name: value for name, value in done.items() if name not in ("status", "epochs", "options")}
+    return {name: value for name, value in done.items() if name not in ("status", "epochs", "options", "experiment")}

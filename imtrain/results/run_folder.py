@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import logging
+import os
 import re
 import secrets
 import shutil
@@ -10,15 +10,20 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from imtrain.models.tensor_files import Damaged
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
 from imtrain.system.errors import UserError
 from imtrain.system.files import atomic_write, lock_folder
-
-log = logging.getLogger("imtrain")
+from imtrain.system.retrying import Patience
 
 LATEST, BEST = "latest.pth", "best.pth"
 OPTIONS, LOG, HISTORY, CURVES = "options.yaml", "train.log", "log.csv", "tensorboard"
 RESULT, REPORT, UNREADABLE, DONE = "result.json", "report.html", "unreadable.txt", "train.done"
+SPLIT, LEFT_OUT = "split.csv", "left_out.csv"
+
+
+def fold_name(fold: int) -> str:
+    return f"fold{fold}"
 
 
 def new_run_dir() -> str:
@@ -45,17 +50,25 @@ class RunFolder:
     def numbered_name(self, epoch: int) -> str:
         return self.checkpoint_format.format(epoch=epoch)
 
+    def _numbered_pattern(self) -> str:
+        fixed_parts = re.split(r"\{[^}]*\}", self.checkpoint_format.removeprefix("./"))
+        return r"\s*(\d+)".join(map(re.escape, fixed_parts))
+
     def checkpoints(self) -> list[Path]:
         """Under this command's --checkpoint_format, or the default one."""
-        fixed_parts = re.split(r"\{[^}]*\}", self.checkpoint_format.removeprefix("./"))
-        numbered = r"\s*\d+".join(map(re.escape, fixed_parts))
-        pattern = re.compile(rf"{numbered}|checkpoint_\d+\.pth|(latest|best)\.pth")
+        pattern = re.compile(rf"{self._numbered_pattern()}|checkpoint_\d+\.pth|(latest|best)\.pth")
         return [file for file in self.path.glob("*") if pattern.fullmatch(file.name)]
 
+    def holds_a_run(self) -> bool:
+        """Be it finished, or in its first epoch."""
+        return bool(self.checkpoints()) or (self / HISTORY).exists() or (self / CURVES).exists()
+
+    def holds_folds(self) -> bool:
+        return any(self.path.glob(f"fold[0-9]*/{LOG}")) or any(self.path.glob("fold[0-9]*/*.pth"))
+
     def aside_from_training(self, name: str) -> Path:
-        """Where to write without touching a training run's files, be it finished or in its first epoch."""
-        is_taken = self.checkpoints() or (self / HISTORY).exists() or (self / CURVES).exists()
-        return self / name if is_taken else self.path
+        """Where to write without touching the files of a training run or the summary of folds."""
+        return self / name if self.holds_a_run() or self.holds_folds() else self.path
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -72,11 +85,14 @@ class RunFolder:
     def resumes_own_file(self) -> bool:
         return self.resume is not None and Path(self.resume).parent.resolve() == self.path.resolve()
 
+    def _newest_first(self) -> list[Path]:
+        # A kill during the first epoch's saves can leave a best.pth with no latest.pth.
+        return sorted(self.checkpoints(), key=lambda file: (file.name == LATEST, file.stat().st_mtime_ns), reverse=True)
+
     def file_to_resume(self) -> Path | None:
-        present = self.checkpoints()
+        present = self._newest_first()
         if self.auto_resume and present:
-            # A kill during the first epoch's saves can leave a best.pth with no latest.pth.
-            return max(present, key=lambda file: (file.name == LATEST, file.stat().st_mtime_ns))
+            return present[0]
         if present and not self.resumes_own_file:
             raise UserError(
                 f"{self.path} holds the checkpoints of an earlier run. "
@@ -84,27 +100,52 @@ class RunFolder:
             )
         return Path(self.resume) if self.resume else None
 
+    def read_to_resume(self, file: Path) -> Checkpoint:
+        """A damaged file of this folder is named together with the older one that can take its place."""
+        try:
+            return read_checkpoint(file)
+        except Damaged as error:
+            if file.parent.resolve() != self.path.resolve():
+                raise
+            damaged = [file.name]
+            for older in self._newest_first():
+                if older.name not in damaged:
+                    try:
+                        epochs = read_checkpoint(older).epoch
+                    except UserError:
+                        damaged.append(older.name)
+                        continue
+                    raise Damaged(
+                        f"{file} is cut off or damaged. {older.name}, from after {epochs} epochs, is whole: move "
+                        f"{' and '.join(damaged)} away, and --auto_resume goes on from it."
+                    ) from error
+            raise Damaged(f"{file} is cut off or damaged, and the folder has no whole checkpoint.") from error
+
     def best_so_far(self, resumed: Checkpoint) -> Checkpoint | None:
-        """best.pth, which may be from later than `resumed`. It follows a run that is resumed into a new folder."""
-        own = self / BEST
-        file = own if own.exists() else Path(resumed.file).with_name(BEST)
-        if not file.exists():
+        """The outline of best.pth: this folder's, or else that of the run which is resumed into it."""
+        own, beside = self / BEST, Path(resumed.file).with_name(BEST)
+        with contextlib.suppress(OSError):
+            if resumed.training["progress"]["best_scores"]:  # It was there, so it may only be away for a moment.
+                Patience().retry(beside.stat, beside)
+        file = own if os.path.lexists(own) else beside
+        if not os.path.lexists(file):
             return None
         try:
             best = read_checkpoint(file)
-        except UserError as error:
-            log.warning("%s The next epoch will write a new %s.", error, BEST)
-            return None
-        if file != own:
-            if best.run_id != resumed.run_id:
-                return None
-            with open(file, "rb") as original, atomic_write(own) as copy:
+        except UserError as error:  # Going on would replace it with whatever the next epoch gives.
+            raise UserError(f"{error} To go on without it, move it away.") from error
+        return best.outline() if file == own or best.run_id == resumed.run_id else None
+
+    def take_over(self, best: Checkpoint) -> None:
+        """best.pth follows a run that is resumed into a new folder."""
+        if Path(best.file) != self / BEST:
+            with open(best.file, "rb") as original, atomic_write(self / BEST) as copy:
                 shutil.copyfileobj(original, copy)
-        return best
 
     def prune(self, epoch: int) -> None:
         """Remove all but the last --keep_checkpoints of the numbered checkpoints up to `epoch`."""
         if self.keep_checkpoints is not None:
-            newest_first = (self / self.numbered_name(past) for past in range(epoch, 0, -1))
-            for file in [file for file in newest_first if file.exists()][self.keep_checkpoints :]:
-                file.unlink()
+            matches = (re.fullmatch(self._numbered_pattern(), name) for name in os.listdir(self.path))
+            numbered = sorted(((int(m[1]), m[0]) for m in matches if m and int(m[1]) <= epoch), reverse=True)
+            for _, name in numbered[self.keep_checkpoints :]:
+                (self / name).unlink()

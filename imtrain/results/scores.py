@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imtrain.cluster.interface import Cluster, concat_all_gather
+from imtrain.data.sources.split import Split
 
 Scores = dict[str, float]
 
@@ -113,11 +114,14 @@ class Validation:
     ema_scores: Scores
     """Empty without averaged weights."""
     skipped: int
+    scored_on: str
+    """The fingerprint of the images that could be read."""
 
     @classmethod
-    def of(cls, images: int, outputs: Outputs, ema_outputs: Outputs | None = None) -> "Validation":
+    def of(cls, split: Split, outputs: Outputs, ema_outputs: Outputs | None = None) -> "Validation":
         ema_scores = compute_scores(ema_outputs) if ema_outputs else {}
-        return cls(outputs, compute_scores(outputs), ema_scores, images - len(outputs.indices))
+        skipped, scored_on = len(split) - len(outputs.indices), split.subset(outputs.indices).fingerprint()
+        return cls(outputs, compute_scores(outputs), ema_scores, skipped, scored_on)
 
     @property
     def ema_is_better(self) -> bool:

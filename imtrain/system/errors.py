@@ -1,5 +1,6 @@
 """The ways a command ends early, and the exit status of each."""
 
+import contextlib
 import difflib
 import os
 import sys
@@ -18,6 +19,10 @@ class UserError(Exception):
 
 class FlagError(UserError):
     """The flags are wrong in themselves, whatever the data and the machine."""
+
+
+class DataFailure(UserError):
+    """A run that is under way cannot go on for lack of its files. All ranks raise it together, so it can be saved."""
 
 
 class Stopped(BaseException):
@@ -40,10 +45,12 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def exit_now(status: int) -> NoReturn:
+def exit_now(status: int, message: str = "") -> NoReturn:
     """Leave without exit handlers, which would wait for ranks that are not coming."""
     try:
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):  # Its reader, such as `tee`, may have gone.
+            sys.stdout.flush()
+        sys.stderr.write(message)
         sys.stderr.flush()
     finally:
         os._exit(status)
@@ -58,8 +65,6 @@ def run_command(main: Callable[[list[str]], object]) -> None:
     except KeyboardInterrupt:
         exit_now(INTERRUPTED)
     except UserError as error:
-        sys.stderr.write(f"error: {error}\n")
-        exit_now(1)
+        exit_now(1, f"error: {error}\n")
     except Exception:
-        sys.stderr.write(traceback.format_exc())
-        exit_now(1)
+        exit_now(1, traceback.format_exc())

@@ -8,13 +8,17 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from imtrain.system.errors import UserError
+from imtrain.system.retrying import Patience
 
 PARTIAL_SUFFIX = ".partial"
+FORMULA_STARTS = tuple("=+-@\t\r")
+MAY_HOLD_FORMULA = re.compile("\0[ =+\\-@\t\r]")
 
 
 @contextlib.contextmanager
@@ -71,6 +75,14 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode(errors="backslashreplace"))  # A file name need not be valid UTF-8.
 
 
+def append_bytes(path: Path, content: bytes) -> None:
+    def append() -> None:
+        with writing_to(path), open(path, "ab") as file:
+            file.write(content)
+
+    Patience().retry(append, path)
+
+
 def write_json(path: Path, values: dict[str, Any]) -> None:
     write_text(path, json.dumps(strict_json(values), indent=2) + "\n")
 
@@ -80,15 +92,25 @@ def strict_json(values: dict[str, Any]) -> dict[str, Any]:
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
 
 
-def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    """CSV in which no text cell can be taken for a formula by a spreadsheet."""
+def _inert(cell: object) -> object:
+    """Text that a spreadsheet cannot take for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS) else cell
 
-    def inert(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r")) else cell
 
+def _csv(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows(map(inert, row) for row in rows)
+    csv.writer(text).writerows(rows)
     return text.getvalue()
+
+
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
+    return _csv(map(_inert, row) for row in rows)
+
+
+def write_columns(path: Path, header: list[str], columns: Iterable[list[str]]) -> None:
+    """A long CSV table of text. One search spares most columns a look at each of their cells."""
+    safe = [map(_inert, cells) if MAY_HOLD_FORMULA.search("\0".join(["", *cells])) else cells for cells in columns]
+    write_text(path, _csv([header]) + _csv(zip(*safe, strict=True)))
 
 
 def cache_dir() -> Path:

@@ -32,6 +32,12 @@ def over_fp32_weights(name: str) -> str:
     return "fp16" if name in FP16_KINDS else name
 
 
+def outside_norm_layers(model: nn.Module) -> list[nn.Parameter]:
+    """The weights that O2 keeps in fp16, each once."""
+    layers = itertools.filterfalse(is_norm_layer, model.modules())
+    return list(dict.fromkeys(weight for layer in layers for weight in layer.parameters(recurse=False)))
+
+
 class Precision:
     """One of fp32, bf16, fp16 (autocast over fp32 weights), O2 (fp16 but for norm layers) and O3 (all fp16)."""
 
@@ -51,12 +57,11 @@ class Precision:
         if self.name == "O3":
             model.half()
         elif self.name == "O2":
-            for layer in itertools.filterfalse(is_norm_layer, model.modules()):
-                for weight in layer.parameters(recurse=False):
-                    if weight.dtype == torch.float32:
-                        if weight.requires_grad:
-                            masters[weight] = weight.detach().clone()
-                        weight.data = weight.data.half()
+            for weight in outside_norm_layers(model):
+                if weight.dtype == torch.float32:
+                    if weight.requires_grad:
+                        masters[weight] = weight.detach().clone()
+                    weight.data = weight.data.half()
         return masters
 
     def logits(self, model: nn.Module, images: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ class Progress:
     lr: float = 0
     best_scores: Scores = dataclasses.field(default_factory=dict)
     best_epoch: int = -1
+    best_scored_on: str = ""
+    """The fingerprint of the images that gave `best_scores`."""
     epochs_without_gain: int = 0
 
     @property
@@ -32,11 +34,12 @@ class Progress:
     def place(self) -> str:
         return f"epoch {self.epoch}, image {self.position}"
 
-    def finish_epoch(self, scores: Scores) -> bool:
-        """Move on to the next epoch. Returns whether this one was the best so far."""
+    def finish_epoch(self, scores: Scores, scored_on: str) -> bool:
+        """Move on to the next epoch. Returns whether this one was the best so far, on the images `scored_on`."""
         is_best = not self.best_scores or merit(scores) > merit(self.best_scores)
         if is_best:
             self.best_scores, self.best_epoch = scores, self.epoch
+        self.best_scored_on = scored_on
         # A run that went back to an older checkpoint may have its best epoch ahead of it.
         self.epochs_without_gain = 0 if self.best_epoch >= self.epoch else self.epochs_without_gain + 1
         self.epoch += 1

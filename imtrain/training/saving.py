@@ -5,19 +5,22 @@ import logging
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import nn
 
 from imtrain.cluster.interface import Cluster
-from imtrain.results.checkpoint import Checkpoint, Description
+from imtrain.models.placing import place_model
+from imtrain.results.checkpoint import Checkpoint, Description, read_checkpoint
 from imtrain.results.resuming import report_changes
-from imtrain.results.run_folder import BEST, RunFolder
-from imtrain.results.scores import Scores
+from imtrain.results.run_folder import BEST, LATEST, RunFolder
 from imtrain.results.writer import BackgroundWriter
-from imtrain.system.errors import UserError
-from imtrain.training.precision import over_fp32_weights
+from imtrain.system.errors import DataFailure, UserError
+from imtrain.system.retrying import Patience
+from imtrain.system.settings import restored_generators
+from imtrain.training.precision import Precision, over_fp32_weights
 from imtrain.training.progress import Progress
 from imtrain.training.statistics import Statistics
 
@@ -72,16 +75,29 @@ class Saver:
             self.writer.submit(checkpoint.content(), lambda copy: self._write(Checkpoint.of(copy), names, ema_is_best))
         self.saved_at = time.monotonic()
 
+    def save_now(self) -> None:
+        """On the way out."""
+        self.save([LATEST])
+        self.writer.wait()
+
+    def read_best(self) -> Checkpoint | None:
+        self.writer.wait()
+        file = self.folder / BEST
+        try:
+            return self.cluster.on_main(lambda: read_checkpoint(file) if file.exists() else None)
+        except UserError as error:
+            raise DataFailure(f"{error} To go on without it, move it away.") from error
+
     def _write(self, checkpoint: Checkpoint, names: list[str], ema_is_best: bool) -> None:
         if not all(checkpoint.state_dict[name].isfinite().all() for name, _ in self.model.named_parameters()):
             raise UserError("the weights have overflowed, so they were not saved. Lower the rate, and resume.")
         for name in names:
             written = _with_averaged_weights(checkpoint) if name == BEST and ema_is_best else checkpoint
-            self.write_file(self.folder / name, written.content())
+            Patience().retry(partial(self.write_file, self.folder / name, written.content()), self.folder / name)
         self.folder.prune(checkpoint.epoch)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """All but the model's weights, which it was built with."""
+    def restore(self, checkpoint: Checkpoint, best: Checkpoint | None) -> None:
+        """All but the model's weights, which it was built with. `best` may be from later, and its score stands."""
         if self.cluster.is_main:
             report_changes(checkpoint, self.description)
         for name, part in self._present_parts().items():
@@ -91,14 +107,12 @@ class Saver:
             for own, flat in zip(self.statistics, checkpoint.rank_statistics[self.cluster.rank], strict=False):
                 own.write(flat)
         self.run_id = checkpoint.run_id
-        self.progress.best_scores, self.progress.best_epoch = self.cluster.on_main(lambda: self._best(checkpoint))
+        progress, of_best = self.progress, Progress(**best.training["progress"]) if best else Progress(0)
+        progress.best_scores, progress.best_epoch = of_best.best_scores, of_best.best_epoch
+        progress.best_scored_on = of_best.best_scored_on
+        if best:
+            self.cluster.on_main(lambda: self.folder.take_over(best))
         log.info("Resuming %s at %s", checkpoint.file, self.progress.place)
-
-    def _best(self, resumed: Checkpoint) -> tuple[Scores, int]:
-        """The file decides, since a worse epoch must not replace it."""
-        best = self.folder.best_so_far(resumed)
-        progress = Progress(**best.training["progress"]) if best else Progress(0)
-        return progress.best_scores, progress.best_epoch
 
 
 def _with_averaged_weights(checkpoint: Checkpoint) -> Checkpoint:
@@ -108,3 +122,12 @@ def _with_averaged_weights(checkpoint: Checkpoint) -> Checkpoint:
         live_state_dict=checkpoint.state_dict,
         precision=over_fp32_weights(checkpoint.precision),
     )
+
+
+def ready_to_score(checkpoint: Checkpoint, arch: str | None, precision: Precision, size: int) -> nn.Module:
+    """A checkpoint's model on the device, in that precision."""
+    with restored_generators():  # Building draws initial weights.
+        model = checkpoint.build_model(arch)
+        place_model(model, precision.device, [size], f"model of {Path(checkpoint.file).name}")
+    precision.convert(model)
+    return model

@@ -13,7 +13,7 @@ from imtrain.models.features import FeatureTap
 from imtrain.models.libraries import published_settings
 from imtrain.models.placing import place_model
 from imtrain.models.weights import load_weights
-from imtrain.results.checkpoint import Description, read_weights
+from imtrain.results.checkpoint import Description, WeightsFile
 from imtrain.system.errors import UserError
 
 
@@ -41,9 +41,16 @@ def resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
 class Teacher:
     """Not a module, so that it stays out of checkpoints, gradient reduction and `train()`."""
 
-    def __init__(self, flags: TeacherFlags, student: Description, sizes: list[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        flags: TeacherFlags,
+        file: WeightsFile | None,
+        student: Description,
+        sizes: list[int],
+        device: torch.device,
+    ) -> None:
         """`sizes` are the student's. The teacher has them too, unless it is given a size of its own."""
-        model, own_mean, own_std = _load(flags, student)
+        model, own_mean, own_std = _load(flags, file, student)
         self.model, self.size = model.requires_grad_(False), flags.teacher_input_image_size
         _check_class_count(place_model(model, device, [self.size] if self.size else sizes, "teacher"), student)
         self.tap: FeatureTap | None = None
@@ -63,13 +70,13 @@ class Teacher:
         return self.tap(images) if self.tap else ([], self.model(images))
 
 
-def _load(flags: TeacherFlags, student: Description) -> _Loaded:
-    arch, file, classes = flags.teacher_arch, flags.teacher_load_parameters_from, len(student.classes)
+def _load(flags: TeacherFlags, file: WeightsFile | None, student: Description) -> _Loaded:
+    arch, classes = flags.teacher_arch, len(student.classes)
     # Bare weights do not tell their normalisation, so they are taken to have the student's.
     known: Mapping[str, Any] = dataclasses.asdict(student.preprocessing)
     if arch and flags.teacher_pretrained:
         known = published_settings(arch)
-    weights, checkpoint = read_weights(file) if file else (None, None)
+    weights, checkpoint = (file.weights, file.checkpoint) if file else (None, None)
     if checkpoint:
         _check_class_count(len(checkpoint.classes), student)
         for theirs, ours in zip(checkpoint.classes, student.classes, strict=True):
@@ -80,7 +87,9 @@ def _load(flags: TeacherFlags, student: Description) -> _Loaded:
         model = checkpoint.build_model(arch, "--teacher_arch")
         return _Loaded(model, checkpoint.preprocessing.mean, checkpoint.preprocessing.std)
     if arch is None:
-        raise UserError(f"{file} does not say which architecture it is for. Give --teacher_arch.")
+        raise UserError(
+            f"{flags.teacher_load_parameters_from} does not say which architecture it is for. Give --teacher_arch."
+        )
     architecture = Architecture(arch, classes, flags.teacher_input_image_size or student.architecture.input_image_size)
     if weights is None:
         _check_class_count(known["num_classes"], student)

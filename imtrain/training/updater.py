@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from imtrain.system.errors import UserError
-from imtrain.training.precision import LossScale
+from imtrain.training.precision import LossScale, outside_norm_layers
 
 MAX_FAILURES_IN_A_ROW = 10
 
@@ -33,6 +33,7 @@ def _in_memory_order(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 class Updater:
     def __init__(
         self,
+        objective: nn.Module,
         optimizer: torch.optim.Optimizer,
         masters: dict[Tensor, Tensor],
         scale: LossScale,
@@ -41,6 +42,7 @@ class Updater:
     ) -> None:
         self.optimizer, self.masters, self.scale = optimizer, masters, scale
         self.clip, self.clip_mode = clip, clip_mode
+        self.halved_by_o2 = [weight for weight in outside_norm_layers(objective) if weight.requires_grad]
         self.stepped = [weight for group in optimizer.param_groups for weight in group["params"]]
         # On the device, so that counting does not make the host wait.
         self.failures_in_a_row = torch.zeros((), dtype=torch.int64, device=scale.value.device)
@@ -115,8 +117,9 @@ class Updater:
                 # Fused kernels walk the memory of a weight and its state side by side, whatever their strides.
                 if isinstance(value, Tensor) and value.ndim > 1 and value.shape == weight.shape:
                     values[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
-        for master, value in zip(self.masters.values(), state["masters"], strict=False):
-            master.copy_(value)
+        # Saved masters hold the digits that the saved fp16 weights lack, whatever this run's precision is.
+        for weight, value in zip(self.halved_by_o2, state["masters"], strict=False):
+            self.masters.get(weight, weight).copy_(value)
         self.scale.load_state_dict(state["loss_scale"])
         self.failures_in_a_row.copy_(state["failures_in_a_row"])
         self.skipped_updates.copy_(state["skipped_updates"])

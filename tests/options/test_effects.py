@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import MODELS, NET, curves, events, launch, train
+from helpers import MODELS, NET, curves, events, launch, saved_as, train
 
 from global_utils import build_parser
 
@@ -31,6 +31,9 @@ TRIALS = {
     "--val_image_size 12; --interpolation bicubic; --mean 0.1; --std 0.5; --no_hflip; --no_data_augment; "
     "--auto_augment; --rand_augment 9; --trivial_augment; --color_jitter 0.4; --random_erase; --repeated_augment 2; "
     "--mixup; --cutmix; --label_smoothing; --bce_loss; --class_balanced; --resume {trained}/latest.pth",
+    "--evaluate_only --load_parameters_from {trained}/best.pth": "--evaluate_train",
+    "--train_list {files}/train.csv --num_cv_folds 2 --cv_id 0": "--group_column 3",
+    "--data_dir {files}/deep": "--pixel_range 0 9000",
     "--epochs 2": "--start_epoch 1; --progressive_resize 8",
     "--epochs 3 --lr 0 --bn_momentum 0": "--early_stop 1",
     "--save_freq 1": "--checkpoint_format {{epoch}}.pt; --keep_checkpoints 0",
@@ -78,7 +81,9 @@ def ending(run):
     }
     if (run.folder / "latest.pth").exists():
         facts |= {"weights": digest(run.weights), "curves": curves(run)}
-    return facts | {file.name: file.read_text() for file in run.folder.glob("facts.txt")}
+    return facts | {
+        file.name: file.read_text() for file in [*run.folder.glob("facts.txt"), *run.folder.glob("result.json")]
+    }
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +91,12 @@ def end_of(base, data, trained, tmp_path_factory):
     files = tmp_path_factory.mktemp("files")
     (files / "c.yaml").write_text("seed: 5")
     for split in "train", "val":
-        rows = [f"{file.relative_to(data)},{file.parent.name}\n" for file in sorted((data / split).glob("*/[1-9].jpg"))]
-        (files / f"{split}.csv").write_text("".join(rows))
+        rows = [
+            f"{file.relative_to(data)},{file.parent.name},{file.stem}\n"
+            for file in sorted((data / split).glob("*/[1-9].jpg"))
+        ]
+        (files / f"{split}.csv").write_text("image,label,number\n" + "".join(rows))
+    saved_as(data, files / "deep", lambda grey: grey.astype("uint16") * 16, ".png")
     torch.save(
         {name: value.flip(0) if value.ndim else value for name, value in trained.weights.items()}, files / "other.pth"
     )

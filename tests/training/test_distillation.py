@@ -10,7 +10,7 @@ from nets import Net
 
 from global_utils import parse_cmd_options
 from imtrain.models.features import FeatureTap
-from imtrain.results.checkpoint import read_checkpoint
+from imtrain.results.checkpoint import read_checkpoint, read_weights
 from imtrain.training.distillation import Distillation, DistillationFlags
 from imtrain.training.teacher import Teacher, TeacherFlags
 
@@ -35,7 +35,7 @@ def test_the_loss_terms_agree_with_their_formulas(trained, teacher, plain):
     opt = parse_cmd_options(list(map(str, flags)))
     description = read_checkpoint(trained.folder / "best.pth")
     description = replace(description, preprocessing=replace(description.preprocessing, mean=opt.mean, std=opt.std))
-    frozen = Teacher(opt.record(TeacherFlags), description, [16], torch.device("cpu"))
+    frozen = Teacher(opt.record(TeacherFlags), read_weights(description.file), description, [16], torch.device("cpu"))
     learner = Distillation(student, frozen, opt.record(DistillationFlags)).train()
     terms = {name: term.value for name, term in learner(student.train(), (pixels - 0.1) / 0.5, 16)[1].items()}
 

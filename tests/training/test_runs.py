@@ -36,7 +36,7 @@ def test_a_run_learns_and_leaves_its_files(trained):
         "result.json",
         "train.done",
     }
-    assert {file.name for file in trained.folder.glob("[!.]*")} == files | {"report.html"}
+    assert {file.name for file in trained.folder.glob("[!.]*")} == files | {"report.html", "split.csv"}
     header = "epoch,lr,train_loss,train_top1,val_loss,val_top1,val_top5,train_time,val_time,images_per_s"
     assert (trained.folder / "log.csv").read_text().startswith(header) and trained.column("epoch") == [0, 1, 2, 3]
     assert trained.result["best_top1"] == load_pyobj(trained.folder / "train.done")["best_top1"] > 90

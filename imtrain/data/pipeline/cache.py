@@ -6,6 +6,7 @@ The cache fills during the first epoch and ends with the run, so it is never sta
 import contextlib
 import mmap
 import os
+from collections.abc import Callable
 
 import numpy as np
 
@@ -39,17 +40,17 @@ class ImageCache:
 
 
 class CachedPicture:
-    def __init__(self, split: LabelledImages, index: int, cache: ImageCache) -> None:
-        self.split, self.index, self.cache = split, index, cache
+    def __init__(self, open_file: Callable[[], Picture], index: int, cache: ImageCache) -> None:
+        self.open_file, self.index, self.cache = open_file, index, cache
         kept = cache.get(index)
-        self.source = split.open(index) if kept is None else ArrayPicture(kept)
+        self.source = open_file() if kept is None else ArrayPicture(kept)
         self.is_kept = kept is not None
         self.height, self.width = self.source.height, self.source.width
 
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:
         # A reduced decode gives other pixels than the kept ones, and results must not depend on the cache.
         if shrink > 1:
-            return (self.split.open(self.index) if self.is_kept else self.source).region(box, shrink)
+            return (self.open_file() if self.is_kept else self.source).region(box, shrink)
         if self.is_kept or self.height * self.width > self.cache.slot_pixels:
             return self.source.region(box)
         pixels = self.source.region(whole(self.source))

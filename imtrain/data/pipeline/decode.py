@@ -15,6 +15,16 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from imtrain.data.pipeline import deep, jpeg_damage
+from imtrain.data.pipeline.deep import DeepFile, DeepValues, PixelRange
+from imtrain.data.pipeline.jpeg_damage import (
+    CHANNELS_IN_FRAME,
+    END_OF_IMAGE,
+    FRAME_MARKERS,
+    SCAN_MARKER,
+    SIZE_IN_FRAME,
+    START_OF_IMAGE,
+)
 from imtrain.system.arithmetic import divide_up
 from imtrain.system.errors import first_line
 
@@ -22,15 +32,12 @@ MAX_PIXELS = 500_000_000  # The largest cameras make 400 million.
 # Pillow would otherwise hand an EPS file with an image's name to Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 
-START_OF_IMAGE, END_OF_IMAGE = b"\xff\xd8", b"\xff\xd9"
-FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # Baseline, extended and progressive.
-EXIF_MARKER, SCAN_MARKER = 0xE1, 0xDA
-SIZE_IN_FRAME, CHANNELS_IN_FRAME = 5, 9  # Offsets in the frame header.
+EXIF_MARKER = 0xE1
 UPRIGHT, ORIENTATIONS, ON_ITS_SIDE = 1, range(1, 9), range(5, 9)  # EXIF's numbers.
 
 
 class Unreadable(Exception):
-    """The file is missing, empty, cut off, too large or no image."""
+    """The file is missing, empty, cut off, damaged, too large or no image."""
 
 
 class Box(NamedTuple):
@@ -78,38 +85,54 @@ class ArrayPicture:
 
 
 def decode_jpeg(
-    data: bytearray, frame: int, height: int, width: int, shrink: int, fast_chroma: bool = False
+    data: bytearray, frame: int, height: int, width: int, shrink: int, fast_chroma: bool = False, strict: bool = False
 ) -> np.ndarray:
-    """Decode `data` as if its frame header, at offset `frame`, gave this size. The decoder stops at that height."""
+    """Decode `data` as if its frame header, at offset `frame`, gave this size. The decoder stops at that height.
+
+    With `strict`, any warning is an error, and rows that are left unread cause one.
+    """
     struct.pack_into(">HH", data, frame + SIZE_IN_FRAME, height, width)
     size = {"min_height": divide_up(height, shrink), "min_width": divide_up(width, shrink)} if shrink > 1 else {}
     try:
-        # The fast DCT would gain 2% and cost more than a grey level. Not strict,
-        # because the rows that are left unread count as a fault.
-        return simplejpeg.decode_jpeg(data, "RGBX", False, fast_chroma, strict=False, **size)
+        # The fast DCT would gain 2% and cost more than a grey level.
+        return simplejpeg.decode_jpeg(data, "RGBX", False, fast_chroma, strict=strict, **size)
     except ValueError as error:
         raise Unreadable(first_line(error)) from error
+
+
+def _refuse_if(damage: str | None) -> None:
+    if damage:
+        raise Unreadable(damage)
 
 
 class JpegPicture:
     """A whole, upright, grey or colour JPEG: nearly every file of a photo data set."""
 
-    def __init__(self, data: bytes, frame: int) -> None:
-        self.data, self.frame = data, frame
+    def __init__(self, data: bytes, frame: int, is_sound: bool) -> None:
+        self.data, self.frame, self.is_sound = data, frame, is_sound
         self.height, self.width = struct.unpack_from(">HH", data, frame + SIZE_IN_FRAME)
 
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:
+        if not self.is_sound:
+            # Damage below the box must count too, or a file would be unreadable for some crops only.
+            _refuse_if(jpeg_damage.plain_damage(self.data))
+            with contextlib.suppress(Unreadable):
+                pixels = decode_jpeg(bytearray(self.data), self.frame, self.height, self.width, shrink, strict=True)
+                return box.cut(pixels, shrink)
+            _refuse_if(jpeg_damage.decoding_damage(self.data))
         # Colour is interpolated from the row below, so two more rows give the pixels of a full decode.
         rows = min(self.height, box.top + box.height + 2 * shrink)
         try:
             return box.cut(decode_jpeg(bytearray(self.data), self.frame, rows, self.width, shrink), shrink)
         except Unreadable:
-            return PillowPicture(self.data).region(box, shrink)  # It knows more kinds of chroma sampling.
+            return PillowPicture(self.data, is_sound=True).region(
+                box, shrink
+            )  # It knows more kinds of chroma sampling.
 
 
 @contextlib.contextmanager
-def _using_pillow() -> Iterator[None]:
-    """Without its warnings about metadata, and without its limit on pixels, which refuses real photographs."""
+def _using_libraries() -> Iterator[None]:
+    """Without their warnings about metadata, and without Pillow's limit on pixels, which refuses real photographs."""
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         with warnings.catch_warnings():
@@ -117,48 +140,75 @@ def _using_pillow() -> Iterator[None]:
             yield
     except UnidentifiedImageError as error:
         raise Unreadable("not an image in a known format") from error
-    except Exception as error:  # Pillow's plug-ins raise many kinds for a damaged file.
+    except Exception as error:  # Decoders raise many kinds for a damaged file.
         raise Unreadable(first_line(error)) from error
     finally:
         Image.MAX_IMAGE_PIXELS = limit
 
 
 class PillowPicture:
-    """Every other image."""
+    """Every other image of 8 bits."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-        with _using_pillow():
+    def __init__(self, data: bytes, is_sound: bool) -> None:
+        self.data, self.is_sound = data, is_sound
+        with _using_libraries():
             image = self._open()
-        self.width, self.height = image.size
+        self.is_deep = image.mode.startswith(("I", "F")) or deep.is_deep_png(data)
+        self.stored_size = image.height, image.width
         # Pillow turns a TIFF by itself, and reports the turned size.
-        if image.format != "TIFF" and _orientation(image.info.get("exif")) in ON_ITS_SIDE:
-            self.width, self.height = self.height, self.width
+        self.orientation = UPRIGHT if image.format == "TIFF" else _orientation(image.info.get("exif"))
+        self.height, self.width = _upright_size(*self.stored_size, self.orientation)
+
+    def as_deep_file(self) -> DeepFile:
+        def decode() -> DeepValues:
+            if deep.is_deep_png(self.data):
+                return deep.decode_deep_png(self.data)
+            return DeepValues.of(np.asarray(self._open()))
+
+        return DeepFile(*self.stored_size, self.orientation, decode)
 
     def _open(self) -> Image.Image:
         Image.init()
         return Image.open(io.BytesIO(self.data), formats=[name for name in FORMATS if name in Image.OPEN])
 
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:
-        with _using_pillow():
+        if not self.is_sound and self.data.startswith(START_OF_IMAGE):
+            _refuse_if(jpeg_damage.plain_damage(self.data) or jpeg_damage.decoding_damage(self.data))
+        with _using_libraries():
             image = self._open()
-            full_width, exif = image.width, image.info.get("exif")
+            full_width = image.width
             if shrink > 1:
                 image.draft(None, (image.width // shrink, image.height // shrink))
             shrink = round(full_width / image.width)
-            if image.format != "TIFF" and _orientation(exif) != UPRIGHT:
+            if self.orientation != UPRIGHT:
                 image = ImageOps.exif_transpose(image) or image
             return box.cut(from_pillow(to_rgb(image)), shrink)
 
 
+class DeepPicture:
+    """An image with more than 8 bits to a value. Its data set's range says which values are black and white."""
+
+    def __init__(self, file: DeepFile, pixel_range: PixelRange | None) -> None:
+        self.file, self.pixel_range = file, pixel_range
+        self.height, self.width = _upright_size(file.height, file.width, file.orientation)
+
+    def values(self) -> DeepValues:
+        with _using_libraries():
+            return self.file.decode().turned(self.file.orientation)
+
+    def region(self, box: Box, shrink: int = 1) -> np.ndarray:
+        if self.pixel_range is None:
+            raise Unreadable("it is deeper than 8 bits, unlike the images that were looked at. Give --pixel_range")
+        colour, opacity = self.values()
+        inside = DeepValues(box.cut(colour), None if opacity is None else box.cut(opacity))
+        return from_pillow(inside.in_8_bits(self.pixel_range))
+
+
+def _upright_size(height: int, width: int, orientation: int) -> tuple[int, int]:
+    return (width, height) if orientation in ON_ITS_SIDE else (height, width)
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's convert clips these at 255.
-        deep = np.asarray(image)
-        white = 65535 if image.mode != "F" else 1 if deep.max() <= 1 else 255
-        grey = np.clip(deep * (255 / white) + 0.5, 0, 255).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[deep == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -169,7 +219,7 @@ def _orientation(exif: bytes | None) -> int:
         return UPRIGHT
     tags = Image.Exif()
     try:
-        with _using_pillow():
+        with _using_libraries():
             tags.load(exif)
             orientation = tags.get(ExifTags.Base.Orientation)
     except Unreadable:  # Damaged metadata does not spoil the pixels.
@@ -203,19 +253,22 @@ def jpeg_layout(data: bytes) -> JpegLayout | None:
     return None
 
 
-def open_bytes(data: bytes) -> Picture:
+def _picture(data: bytes, pixel_range: PixelRange | None, is_sound: bool) -> Picture:
+    if layout := jpeg_layout(data):
+        return JpegPicture(data, layout.frame, is_sound)
+    if data.startswith(deep.TIFF_MAGICS):
+        with _using_libraries():
+            tiff = deep.open_deep_tiff(data)
+        if tiff:
+            return DeepPicture(tiff, pixel_range)
+    picture = PillowPicture(data, is_sound)
+    return DeepPicture(picture.as_deep_file(), pixel_range) if picture.is_deep else picture
+
+
+def open_bytes(data: bytes, pixel_range: PixelRange | None = None, is_sound: bool = False) -> Picture:
     if not data:
         raise Unreadable("the file is empty")
-    layout = jpeg_layout(data)
-    picture: Picture = JpegPicture(data, layout.frame) if layout else PillowPicture(data)
+    picture = _picture(data, pixel_range, is_sound)
     if not 0 < picture.height * picture.width <= MAX_PIXELS:
         raise Unreadable(f"{picture.width}x{picture.height} is outside the limits of 1 to {MAX_PIXELS:,} pixels")
     return picture
-
-
-def read_file(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
-    except OSError as error:
-        raise Unreadable(error.strerror) from error

@@ -1,24 +1,31 @@
 """The whole pipeline as a run uses it: ask for batches, and get the model's inputs on the device."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from imtrain.cluster.interface import Cluster
-from imtrain.data.pipeline.loader import Loader
+from imtrain.cluster.stopping import StopSignal
+from imtrain.data.pipeline.loader import Batch, Loader
 from imtrain.data.pipeline.mixing import MixFlags, draw_mix, leading_labels, mix_targets
 from imtrain.data.pipeline.normalising import Normaliser
-from imtrain.data.pipeline.sampler import Update, evaluation_requests, keyed_random
+from imtrain.data.pipeline.sampler import Request, Update, evaluation_requests, keyed_random
 from imtrain.data.pipeline.unreadable import UnreadableFiles
+from imtrain.data.pipeline.workers import GaveUp, WorkerError
+from imtrain.system.errors import DataFailure, Stopped, UserError
 from imtrain.system.files import atomic_write
 from imtrain.system.settings import seed_everything
 
 log = logging.getLogger("imtrain")
+
+STOP_GRACE_SECONDS = 2  # How long a run that is asked to stop still waits for its batch.
 
 
 class TrainingBatch(NamedTuple):
@@ -38,24 +45,58 @@ class ValidationBatch(NamedTuple):
 
 
 class Feed:
+    """A rank that cannot get its batch goes on with blank ones, so that all ranks reach `share_news` together."""
+
     def __init__(
         self, loader: Loader, normaliser: Normaliser, mixing: MixFlags, unreadable: UnreadableFiles, cluster: Cluster
     ) -> None:
         self.loader, self.normaliser, self.mixing = loader, normaliser, mixing
         self.unreadable, self.cluster = unreadable, cluster
+        self.trouble: Exception | None = None
+
+    def give_up_waiting(self, stop: StopSignal, dist_timeout: float) -> None:
+        """A worker may hang for good, on a dead mount. Do not let that keep the run from being saved."""
+        limit = dist_timeout / 2 if stop.world.size > 1 else math.inf  # Before the other ranks give up on this one.
+        self.loader.pool.gives_up = lambda seconds: seconds > (STOP_GRACE_SECONDS if stop.received else limit)
 
     @property
     def has_news(self) -> bool:
-        """Whether this rank has met unreadable files that the others do not know of."""
-        return bool(self.unreadable.new)
+        return bool(self.unreadable.news) or self.trouble is not None
+
+    def share_news(self, is_stopping: bool = False) -> None:
+        """All ranks call this if any has news. Where the run cannot go on, it raises the same on all of them."""
+        for trouble in filter(None, self.cluster.gather(self.trouble)):
+            if not isinstance(trouble, GaveUp):
+                raise DataFailure(str(trouble))
+            if is_stopping:
+                raise Stopped
+            raise DataFailure(f"{trouble}. Check the data's disk, or raise --dist_timeout.")
+        self.unreadable.share()
+
+    def _batches(self, split: str, requests: list[Request], size: int, epoch: int = 0) -> Iterator[Batch]:
+        batches = self.loader.batches(split, requests, size, epoch)
+        for request in requests:
+            try:
+                batch = None if self.trouble else next(batches)
+            except (UserError, WorkerError, GaveUp) as error:
+                batch, self.trouble = None, error
+            if batch:
+                self.unreadable.note(split, request.indices, batch.failures)
+            yield batch or self._blank(request, size)
+
+    def _blank(self, request: Request, size: int) -> Batch:
+        count, device = len(request.indices), self.cluster.device
+        pixels = torch.zeros(count, size, size, 4, dtype=torch.uint8, device=device)
+        boxes = torch.zeros(count, 4, dtype=torch.int64, device=device)
+        return Batch(pixels, boxes.new_zeros(count), boxes, request.indices, {})
 
     def training(self, updates: Iterable[Update], size: int, epoch: int) -> Iterator[TrainingBatch]:
         """Each batch also seeds the global generators by its position, so that dropout has no state to save."""
         requests = [request for update in updates for request in update.batches]
+        self.loader.views["train"].share_checks(self.cluster)
         seed = self.loader.views["train"].seed
         assert seed is not None
-        for request, batch in zip(requests, self.loader.batches("train", requests, size, epoch), strict=True):
-            self.unreadable.note("train", batch.failures)
+        for request, batch in zip(requests, self._batches("train", requests, size, epoch), strict=True):
             rng = keyed_random(seed, epoch, int(request.positions[0]), self.cluster.rank)
             seed_everything(rng.getrandbits(63), self.cluster.device)
             mix = draw_mix(rng, size, self.mixing)
@@ -67,21 +108,23 @@ class Feed:
         """This rank's share of the validation images. All ranks get the same number of batches."""
         views = self.loader.views["val"]
         requests = evaluation_requests(len(views.split), self.loader.batch_size, self.cluster.rank, self.cluster.size)
-        for batch in self.loader.batches("val", requests, views.max_size):
-            self.unreadable.note("val", batch.failures)
+        for batch in self._batches("val", requests, views.max_size):
             yield ValidationBatch(self.normaliser.plain(batch.pixels), batch.labels, batch.indices)
 
     def rate(self, updates: Iterable[Update], size: int, epoch: int) -> float:
         """The images per second that the loaders of all ranks make when nothing takes them."""
         requests = [request for update in updates for request in update.batches]
         started = time.perf_counter()
-        for batch in self.loader.batches("train", requests, size, epoch):
-            self.unreadable.note("train", batch.failures)
-        self.unreadable.share()
+        for _ in self._batches("train", requests, size, epoch):
+            if self.trouble:
+                break
+        self.share_news()
         return len(requests) * self.loader.batch_size * self.cluster.size / (time.perf_counter() - started)
 
     def save_first_batch(self, updates: list[Update], size: int, epoch: int, file: Path) -> None:
         images = next(self.training(updates[:1], size, epoch)).images
-        with atomic_write(file) as output:
-            self.normaliser.contact_sheet(images).save(output, "PNG")
-        log.info("One augmented batch: %s", file)
+        self.share_news()
+        if self.cluster.is_main:
+            with atomic_write(file) as output:
+                self.normaliser.contact_sheet(images).save(output, "PNG")
+            log.info("One augmented batch: %s", file)

@@ -16,4 +16,5 @@ class LabelledImages(Protocol):
     def path(self, index: int) -> str:
         """What to call the image in a message."""
 
-    def open(self, index: int) -> Picture: ...
+    def open(self, index: int, is_sound: bool = False) -> Picture:
+        """An image that `is_sound` has been decoded before, and is not checked for damage again."""

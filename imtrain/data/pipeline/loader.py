@@ -35,8 +35,8 @@ class Batch(NamedTuple):
     boxes: Tensor
     """To erase: top, left, height, width."""
     indices: np.ndarray
-    failures: dict[str, str]
-    """Why each unreadable file was unreadable, by path."""
+    failures: dict[int, str]
+    """Why each unreadable file was unreadable, by its index."""
 
 
 class _Task(NamedTuple):
@@ -78,10 +78,10 @@ class Loader:
         count, size = task.rows.stop, task.size
         return self.pixels[task.slot, : count * size * size * 4].reshape(count, size, size, 4)
 
-    def _fill(self, task: _Task) -> dict[str, str]:
+    def _fill(self, task: _Task) -> dict[int, str]:
         views, images = self.views[task.split], self._images(task)
         table = self.tables[task.slot, task.rows.start : task.rows.stop]
-        failures: dict[str, str] = {}
+        failures: dict[int, str] = {}
         labels, boxes = [], []
         for row, index, position in zip(task.rows, table[:, INDEX].tolist(), table[:, POSITION].tolist(), strict=True):
             used, box = views.make(index, task.epoch, position, images[row], failures)
@@ -100,7 +100,7 @@ class Loader:
 
     def _collect(self, order: _Order) -> Batch:
         self.handover.begin_waiting()
-        failures = {path: reason for ticket in order.tickets for path, reason in self.pool.result(ticket).items()}
+        failures = {index: reason for ticket in order.tickets for index, reason in self.pool.result(ticket).items()}
         task = order.task
         images, table = self._images(task), self.tables[task.slot, : len(task.rows)]
         if failures:

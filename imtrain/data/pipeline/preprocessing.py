@@ -24,6 +24,8 @@ class Preprocessing:
     interpolation: str
     mean: list[float]
     std: list[float]
+    pixel_range: list[float] | None = None
+    """The values of black and white in images deeper than 8 bits."""
 
     @functools.cached_property
     def mean_colour(self) -> tuple[int, ...]:

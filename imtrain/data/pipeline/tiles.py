@@ -9,7 +9,8 @@ import struct
 
 import numpy as np
 
-from imtrain.data.pipeline.decode import END_OF_IMAGE, Box, Unreadable, decode_jpeg, jpeg_layout, to_pillow
+from imtrain.data.pipeline.decode import Box, Unreadable, decode_jpeg, jpeg_layout, to_pillow
+from imtrain.data.pipeline.jpeg_damage import END_OF_IMAGE
 from imtrain.system.arithmetic import divide_up
 
 TILE_HEIGHT, TILE_WIDTH = 16, 32  # Two of 4:2:0's coding units, side by side.

@@ -11,6 +11,7 @@ import pickle
 import selectors
 import signal
 import socket
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,9 +27,18 @@ from imtrain.system.hardware import core_share
 
 log = logging.getLogger("imtrain")
 MAX_RESTARTS = 3
+POLL_SECONDS = 0.25
 MAX_TASK_BYTES = 4096
 MAX_MAP_WORKERS, TASKS_AHEAD = 64, 3  # More would outrun the one reader of their results, and fill the queue.
 T = TypeVar("T")
+
+
+class WorkerError(RuntimeError):
+    """A task has raised something other than a UserError. The message holds the traceback."""
+
+
+class GaveUp(Exception):
+    """`gives_up` has ended the wait for a result."""
 
 
 class _Worker(NamedTuple):
@@ -49,6 +59,8 @@ class WorkerPool:
         self.answers: dict[int, Any] = {}
         self.tickets = itertools.count()
         self.restarts = 0
+        self.gives_up: Callable[[float], bool] = lambda seconds: False
+        """Asked now and then, with the seconds for which no worker has answered."""
         self._start()
 
     def _start(self) -> None:
@@ -82,15 +94,17 @@ class WorkerPool:
         try:
             while message := queue.recv(MAX_TASK_BYTES):
                 ticket, task = pickle.loads(message)
-                try:
-                    answer = self.work(task)
-                except UserError as error:
-                    answer = error
-                except Exception:
-                    answer = RuntimeError(f"in a loader worker:\n{traceback.format_exc()}")
-                replies.send((ticket, answer))
+                replies.send((ticket, self._answer(task)))
         finally:
             os._exit(0)  # Without flushing: what the parent's streams hold is the parent's to write.
+
+    def _answer(self, task: Any) -> Any:
+        try:
+            return self.work(task)
+        except UserError as error:
+            return error
+        except Exception:
+            return WorkerError(f"in a loader worker:\n{traceback.format_exc()}")
 
     def _send(self, ticket: int) -> None:
         with contextlib.suppress(ConnectionError):  # All workers are dead, which `result` finds out and mends.
@@ -106,7 +120,7 @@ class WorkerPool:
 
     def result(self, ticket: int) -> Any:
         if not self.size:
-            return self.work(self.unanswered.pop(ticket))
+            self.answers[ticket] = self._answer(self.unanswered.pop(ticket))
         while ticket not in self.answers:
             self._receive()
         self.restarts = 0
@@ -116,7 +130,11 @@ class WorkerPool:
         return answer
 
     def _receive(self) -> None:
-        for key, _ in self.replies.select():
+        started = time.monotonic()
+        while not (ready := self.replies.select(POLL_SECONDS)):
+            if self.gives_up(time.monotonic() - started):
+                raise GaveUp(f"no image has been read for {time.monotonic() - started:.0f} s")
+        for key, _ in ready:
             worker: _Worker = key.data
             try:
                 ticket, answer = worker.answers.recv()
@@ -126,6 +144,7 @@ class WorkerPool:
             self.answers[ticket] = answer
 
     def _restart(self, dead: BaseProcess) -> None:
+        dead.join()
         self.close()
         self.restarts += 1
         ending = f"loader worker ended with status {dead.exitcode}"
@@ -148,7 +167,7 @@ class WorkerPool:
         for worker in self.workers:
             worker.process.kill()
         for worker in self.workers:
-            worker.process.join()
+            worker.process.join(POLL_SECONDS)  # One that waits for a hung mount dies only when the mount answers.
             worker.answers.close()
         self.replies.close()
         self.queue.close()

@@ -1,9 +1,11 @@
 """The data sets that need no folder of the user's: the demo, CIFAR and Fashion-MNIST."""
 
 import colorsys
+import dataclasses
 import math
 import random
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +53,8 @@ def standard_split(dataset: str, folder: Path, train: bool) -> Split:
     images = np.asarray(source.data)
     names = Names.of([f"{'train' if train else 'test'}/{row}" for row in range(len(images))])
     labels = np.asarray(source.targets).astype(np.int32)
-    return Split.whole(folder, names, labels, source.classes, images.__getitem__)
+    split = Split.whole(folder, names, labels, source.classes, images.__getitem__)
+    return dataclasses.replace(split, kind=f"{dataset} {train}", version=str(zlib.crc32(images.tobytes())))
 
 
 def _unpack_fashion_mnist(folder: Path) -> Path:

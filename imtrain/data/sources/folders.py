@@ -46,6 +46,8 @@ def walk_images(folder: str, prefix: str, visited: list[str], ancestors: tuple[s
             names += walk_images(entry.path, f"{prefix}{entry.name}/", visited, (*ancestors, real))
         elif entry.name.lower().endswith(EXTENSIONS):
             names.append(prefix + entry.name)
+        elif entry.is_symlink():  # Its target may come back, as a folder.
+            visited.append(entry.path)
     return sorted(names)
 
 
@@ -53,7 +55,7 @@ def _list_class_folders(root: Path) -> Listing:
     folders = subfolders(root)
     classes = sorted_classes(map(normal_name, folders))
     number = {name: label for label, name in enumerate(classes)}
-    visited = [str(root)]
+    visited = [str(root), *(entry.path for entry in entries(root) if entry.is_symlink())]
     images = [walk_images(str(root / name), f"{name}/", visited, (os.path.realpath(root),)) for name in folders]
     labels = np.repeat(np.array([number[normal_name(name)] for name in folders], np.int32), list(map(len, images)))
     return Listing([name for group in images for name in group], labels, classes, visited)

@@ -1,22 +1,28 @@
 """Remember a listing of images in the cache folder, for as long as what it was made from is unchanged."""
 
+import dataclasses
 import hashlib
 import json
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import safetensors.numpy
 
 from imtrain.data.sources.split import Names, Split
 from imtrain.system.files import atomic_write, cache_dir, one_at_a_time
 
-INDEX_VERSION = 1
-# A change within a file system's time resolution (two seconds on FAT) would leave the same stamp.
+INDEX_VERSION = 2
+# A change within a file system's time resolution would leave the same stamp.
 SETTLED_NS = 2 * 10**9
+# These set a folder's change time whenever its entries change. Object stores, FAT and many FUSE mounts do not.
+KEEP_CHANGE_TIMES = frozenset(
+    "ext2 ext3 ext4 xfs btrfs zfs f2fs bcachefs tmpfs overlay nfs nfs4 lustre gpfs beegfs ceph wekafs".split()
+)
 
 
 class Listing(NamedTuple):
@@ -24,50 +30,90 @@ class Listing(NamedTuple):
     labels: np.ndarray
     classes: list[str]
     sources: list[str]
-    """The folders and files whose change would change the listing."""
+    """The folders and files whose change, coming or going would change the listing."""
+    groups: np.ndarray | None = None
 
 
-def _stamps(paths: list[str]) -> list[int]:
-    # The change time, as tar and rsync put an old modification time back.
-    try:
-        return [os.stat(path).st_ctime_ns for path in paths]
-    except OSError:
-        return []
+class _Stamp(NamedTuple):
+    device: int
+    changed: int
 
 
-def index_arrays(names: Names, labels: np.ndarray) -> dict[str, np.ndarray]:
-    return {"text": names.text, "ends": names.ends, "labels": labels}
+def _stamps(paths: list[str]) -> list[_Stamp | None]:
+    """The change time, as tar and rsync put an old modification time back. None for what is not there."""
+
+    def stamp(path: str) -> _Stamp | None:
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        return _Stamp(status.st_dev, status.st_ctime_ns)
+
+    return list(map(stamp, paths))
+
+
+def _change_times(stamps: list[_Stamp | None]) -> list[int | None]:
+    """Without the devices, whose numbers differ between the nodes that share a folder."""
+    return [None if stamp is None else stamp.changed for stamp in stamps]
+
+
+def _file_system(path: str) -> str:
+    real = os.path.join(os.path.realpath(path), "")
+    mounts = [each for each in psutil.disk_partitions(all=True) if real.startswith(os.path.join(each.mountpoint, ""))]
+    # Of two mounts in one place, the later one hides the earlier.
+    return max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else ""
+
+
+def _would_show_a_change(paths: list[str], stamps: list[_Stamp | None], started: int) -> bool:
+    present = {path: stamp for path, stamp in zip(paths, stamps, strict=True) if stamp}
+    one_on_each_device = {stamp.device: path for path, stamp in present.items()}
+    are_settled = all(0 < stamp.changed < started - SETTLED_NS for stamp in present.values())
+    return are_settled and all(_file_system(path) in KEEP_CHANGE_TIMES for path in one_on_each_device.values())
+
+
+def index_arrays(names: Names, labels: np.ndarray, groups: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    arrays = {"text": names.text, "ends": names.ends, "labels": labels}
+    return arrays if groups is None else arrays | {"groups": groups}
 
 
 def split_from_arrays(root: Path, arrays: dict[str, np.ndarray], classes: list[str]) -> Split:
-    return Split.whole(root, Names(arrays["text"], arrays["ends"]), arrays["labels"], classes)
+    split = Split.whole(root, Names(arrays["text"], arrays["ends"]), arrays["labels"], classes)
+    return dataclasses.replace(split, stored_groups=arrays.get("groups"))
 
 
-def _read_cached(file: Path, root: Path) -> Split | None:
+def cache_file(purpose: str, root: Path | str, kind: str) -> Path:
+    key = hashlib.sha256(os.fsencode(f"{INDEX_VERSION}\0{root}\0{kind}")).hexdigest()[:24]
+    return cache_dir() / f"{purpose}-{key}.safetensors"
+
+
+def read_cached(file: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays, and what is said about them. Both are empty if the file is missing or damaged."""
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            about = json.loads(stored.metadata()["about"])
-            if _stamps(about["sources"]) != about["stamps"]:
-                return None
-            return split_from_arrays(root, {key: stored.get_tensor(key) for key in stored.keys()}, about["classes"])
-    except (OSError, safetensors.SafetensorError):
-        return None
+            return {key: stored.get_tensor(key) for key in stored.keys()}, json.loads(stored.metadata()["about"])
+    except (OSError, ValueError, safetensors.SafetensorError):
+        return {}, {}
+
+
+def write_cached(file: Path, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> None:
+    with atomic_write(file) as output:
+        output.write(safetensors.numpy.save(arrays, {"about": json.dumps(about)}))
 
 
 def cached_split(root: Path, kind: str, build: Callable[[], Listing]) -> Split:
     """What `build` lists below `root`: from the cache folder, unless one of the listing's sources has changed."""
-    key = hashlib.sha256(os.fsencode(f"{INDEX_VERSION}\0{root}\0{kind}")).hexdigest()[:24]
-    file = cache_dir() / f"index-{key}.safetensors"
+    file = cache_file("index", root, kind)
     with one_at_a_time(file.stem):
-        split = _read_cached(file, root)
-        if split is not None:
-            return split
-        started = time.time_ns()
-        listing = build()
-        arrays = index_arrays(Names.of(listing.names), listing.labels)
-        stamps = _stamps(listing.sources)
-        if stamps and max(stamps) < started - SETTLED_NS:
-            about = json.dumps({"sources": listing.sources, "stamps": stamps, "classes": listing.classes})
-            with atomic_write(file) as output:
-                output.write(safetensors.numpy.save(arrays, {"about": about}))
-        return split_from_arrays(root, arrays, listing.classes)
+        arrays, about = read_cached(file)
+        if not about or _change_times(_stamps(about["sources"])) != about["stamps"]:
+            started = time.time_ns()
+            listing = build()
+            arrays = index_arrays(Names.of(listing.names), listing.labels, listing.groups)
+            stamps = _stamps(listing.sources)
+            about = {"sources": listing.sources, "stamps": _change_times(stamps), "classes": listing.classes}
+            if _would_show_a_change(listing.sources, stamps, started):
+                about["version"] = str(started)
+                write_cached(file, arrays, about)
+    return dataclasses.replace(
+        split_from_arrays(root, arrays, about["classes"]), kind=kind, version=about.get("version")
+    )

@@ -13,7 +13,8 @@ from imtrain.system.errors import UserError
 from imtrain.system.files import cache_dir
 
 TRAIN_NAMES = ("train", "training")
-VAL_NAMES = ("val", "valid", "validation", "test")
+TEST_NAMES = ("test", "testing")
+VAL_NAMES = ("val", "valid", "validation", *TEST_NAMES)
 KAGGLE_IMAGES, KAGGLE_LABELS = Path("ILSVRC/Data/CLS-LOC"), "LOC_val_solution.csv"
 
 
@@ -24,6 +25,10 @@ class Source:
     train: Callable[[], Split] | None
     val: Callable[[], Split] | None
     train_folder: Path | None = None
+    test: Callable[[], Split] | None = None
+    """A labelled split beside the validation split."""
+    has_16_bit_scale: bool = False
+    """Whether some images were reduced to 8 bits beforehand, with 65535 as white."""
 
 
 def _class_folders(folder: Path) -> Split:
@@ -63,16 +68,21 @@ def _folder_source(root: Path) -> Source:
     if are_classes or not (train or val):
         return Source(partial(_class_folders, root), None, root)
     source = Source(partial(_class_folders, train) if train else None, None, train)
+    test = _child(root, TEST_NAMES)
+    if test and test != val and _has_class_folders(test):
+        source.test = partial(scan_class_folders, test)
     if val and not _has_class_folders(val):
         tables = [folder / KAGGLE_LABELS for folder in (root, *root.parents[:3]) if (folder / KAGGLE_LABELS).exists()]
         if tables:
             return dataclasses.replace(source, val=partial(read_list, tables[0], val))
-        if val.name.lower() == "test" and train:
+        if val == test and train:
             return source  # A competition's test images have no labels.
     return dataclasses.replace(source, val=partial(_class_folders, val) if val else None)
 
 
-def find_source(dataset: str, data_dir: str | None, train_list: str | None, val_list: str | None) -> Source:
+def find_source(
+    dataset: str, data_dir: str | None, train_list: str | None, val_list: str | None, group_column: str | None = None
+) -> Source:
     if dataset in builtin.TORCHVISION_CLASSES:
         read = partial(builtin.standard_split, dataset, Path(data_dir or cache_dir() / dataset))
         return Source(partial(read, train=True), partial(read, train=False))
@@ -86,12 +96,12 @@ def find_source(dataset: str, data_dir: str | None, train_list: str | None, val_
     if pack.is_pack(root):
         if train_list or val_list:
             raise UserError(f"the pack {root} has its own labels. Give the lists to imtrain.pack, not here.")
-        stored = pack.read_pack(root)
-        return Source(stored.get("train"), stored.get("val"))
+        stored, has_16_bit_scale = pack.read_pack(root)
+        return Source(stored.get("train"), stored.get("val"), None, stored.get("test"), has_16_bit_scale)
     source = _folder_source(root)
     if train_list:
         val = source.val if _has_class_folders(_child(root, VAL_NAMES)) else None
-        source = Source(partial(read_list, Path(train_list), root), val)
+        source = Source(partial(read_list, Path(train_list), root, group_column), val, test=source.test)
     if val_list:
-        source.val = partial(read_list, Path(val_list), root)
+        source.val = partial(read_list, Path(val_list), root, group_column)
     return source

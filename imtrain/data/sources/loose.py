@@ -7,8 +7,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from imtrain.data.pipeline.decode import Unreadable, read_file
+from imtrain.data.pipeline.decode import Unreadable
 from imtrain.data.pipeline.opening import StoredImage
+from imtrain.data.sources.files import FileReader
 from imtrain.data.sources.folders import walk_images
 from imtrain.data.sources.split import Split
 from imtrain.system.errors import UserError
@@ -28,8 +29,11 @@ def images_below(paths: list[str]) -> Split:
     return Split.of("", names, [""] * len(names))
 
 
-def loose_images(images: Any) -> Split:
-    """One image or several. Each is a path, a Pillow image, an array (channels last) or a tensor (channels first)."""
+def loose_images(images: Any, has_range: bool) -> Split:
+    """One image or several. Each is a path, a Pillow image, an array (channels last) or a tensor (channels first).
+
+    Floats end at 1 and wide integers at 255, unless the model `has_range` of its own. uint16 is as in a file.
+    """
     is_one_array = isinstance(images, np.ndarray | Tensor) and images.ndim in (2, 3)
     items = [images] if is_one_array or isinstance(images, str | os.PathLike | Image.Image) else list(images)
     if not items:
@@ -38,6 +42,8 @@ def loose_images(images: Any) -> Split:
     for number, item in enumerate(items):
         if isinstance(item, str | os.PathLike):
             items[number] = os.path.expanduser(item)
+            if not os.path.isfile(items[number]):
+                raise UserError(f"there is no file {item}. Give the path of each image.")
         elif isinstance(item, Tensor):
             items[number] = item.detach().cpu()  # A forked worker cannot use the GPU.
         elif isinstance(item, Image.Image):
@@ -45,14 +51,21 @@ def loose_images(images: Any) -> Split:
         elif not isinstance(item, np.ndarray):
             raise UserError(f"image {number} is a {type(item).__name__}. Give a path, a Pillow image or an array.")
         names.append(items[number] if isinstance(items[number], str) else f"image {number}")
-    return Split.of("", names, [""] * len(names), lambda row: _stored(items[row]))
+    files = FileReader()
+
+    def read(row: int) -> StoredImage:
+        item = items[row]
+        if isinstance(item, str):
+            return files.read(item)
+        if isinstance(item, Image.Image):
+            return item
+        values = _channels_last(item)
+        return values if has_range or values.dtype in (np.uint8, np.uint16) else _as_bytes(values)
+
+    return Split.of("", names, [""] * len(names), read)
 
 
-def _stored(item: str | Image.Image | np.ndarray | Tensor) -> StoredImage:
-    if isinstance(item, str):
-        return read_file(item)
-    if isinstance(item, Image.Image):
-        return item
+def _channels_last(item: np.ndarray | Tensor) -> np.ndarray:
     if isinstance(item, Tensor):
         channels_last = item.movedim(0, -1) if item.ndim == 3 else item
         item = (channels_last.float() if item.is_floating_point() else channels_last).numpy()
@@ -60,14 +73,11 @@ def _stored(item: str | Image.Image | np.ndarray | Tensor) -> StoredImage:
         item = item[:, :, None]
     if item.ndim != 3 or item.shape[2] not in CHANNEL_COUNTS or not item.size:
         raise Unreadable("it must have 1, 3 or 4 channels, which come last in an array and first in a tensor")
-    pixels = _as_bytes(item)
-    return pixels[:, :, 0] if pixels.shape[2] == 1 else pixels
+    return item[:, :, 0] if item.shape[2] == 1 else item
 
 
 def _as_bytes(values: np.ndarray) -> np.ndarray:
-    if values.dtype == np.uint8:
-        return values
-    white = {"f": 1, "b": 1}.get(values.dtype.kind, 65535 if values.dtype == np.uint16 else 255)
+    white = 1 if values.dtype.kind in "fb" else 255
     if not (0 <= values.min() and values.max() <= white * 1.001):
         raise Unreadable(f"its {values.dtype} values must lie from 0 to {white}, without normalising")
     return np.rint(values * (255 / white)).astype(np.uint8)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import weakref
+import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,46 +13,113 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from imtrain.data.pipeline.decode import Unreadable
+from imtrain.data.pipeline.tiles import TILED_MAGIC
 from imtrain.data.sources.index import split_from_arrays
-from imtrain.data.sources.split import Split
-from imtrain.system.errors import UserError
+from imtrain.data.sources.split import Contents, Split
+from imtrain.system.errors import UserError, first_line
+from imtrain.system.retrying import Patience
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, SHARD_SUFFIX = "pack.json", ".shard"
+REMEDY = "Copy the pack again, or make it anew with python -m imtrain.pack."
 
 
 def is_pack(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or any(folder.glob(f"*-00000{SHARD_SUFFIX}"))
 
 
+def manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != "checksum"}).encode())
+
+
+def _close_all(descriptors: dict[int, int]) -> None:
+    for descriptor in descriptors.values():
+        os.close(descriptor)
+
+
 class _Records:
-    def __init__(self, files: list[Path], places: np.ndarray) -> None:
-        self.places = places
-        self.shards = [os.open(file, os.O_RDONLY) for file in files]
-        for shard in self.shards:
-            weakref.finalize(self, os.close, shard)
+    def __init__(self, files: list[Path], places: np.ndarray, checksums: np.ndarray | None) -> None:
+        self.files, self.places, self.checksums = files, places, checksums
+        self.patience = Patience()
+        self.open_shards: dict[int, int] = {}
+        weakref.finalize(self, _close_all, self.open_shards)
+
+    def _read_bytes(self, shard: int, offset: int, size: int) -> bytes:
+        if shard not in self.open_shards:
+            self.open_shards[shard] = os.open(self.files[shard], os.O_RDONLY)
+        try:
+            return os.pread(self.open_shards[shard], size, offset)  # It shares no position between forked workers.
+        except OSError:
+            os.close(self.open_shards.pop(shard))  # After a network folder has been away, it must be opened again.
+            raise
 
     def read(self, row: int) -> bytes:
         shard, offset, size = self.places[row].tolist()
-        return os.pread(self.shards[shard], size, offset)  # pread shares no position between the forked workers.
+        try:
+            record = self.patience.retry(lambda: self._read_bytes(shard, offset, size), self.files[shard])
+        except OSError as error:
+            raise Unreadable(f"{self.files[shard]}: {error.strerror}") from error
+        if self.checksums is not None and zlib.crc32(record) != self.checksums[row]:
+            raise Unreadable(f"its record in {self.files[shard].name} is damaged")
+        return record
 
 
-def _read_split(folder: Path, name: str, about: dict[str, Any]) -> Split:
-    arrays = safetensors.numpy.load_file(folder / f"{name}.index")
-    records = _Records([folder / shard for shard in about["shards"]], arrays["records"])
-    return dataclasses.replace(split_from_arrays(folder / name, arrays, about["classes"]), read_row=records.read)
+def _read_index(file: Path, about: dict[str, Any], shard_sizes: list[int]) -> dict[str, np.ndarray]:
+    try:
+        content = Patience().retry(file.read_bytes, file)
+        if "index_checksum" in about and zlib.crc32(content) != about["index_checksum"]:
+            raise ValueError("its checksum is wrong")
+        arrays = safetensors.numpy.load(content)
+        # Format 1 has no checksums, but a number that is out of bounds must not end in a traceback there either.
+        shards, offsets, sizes = arrays["records"].T
+        lowest = min(arrays["records"].min(), arrays["labels"].min())
+        is_outside = (offsets + sizes > np.take(shard_sizes, shards)).any() or lowest < 0
+        are_names_whole = np.array_equal(np.flatnonzero(arrays["text"] == 0), arrays["ends"])
+        if is_outside or arrays["labels"].max() >= len(about["classes"]) or not are_names_whole:
+            raise ValueError("it points outside the pack")
+    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        raise UserError(f"{file} is damaged ({first_line(error)}). {REMEDY}") from error
+    return arrays
 
 
-def read_pack(folder: Path) -> dict[str, Callable[[], Split]]:
-    """A reader for each of the pack's splits, once all its files are known to be whole."""
-    remedy = "Copy the pack again, or make it anew with python -m imtrain.pack."
+def _read_split(folder: Path, name: str, manifest: dict[str, Any]) -> Split:
+    about, index = manifest["splits"][name], folder / f"{name}.index"
+    arrays = _read_index(index, about, [manifest["sizes"][shard] for shard in about["shards"]])
+    records = _Records([folder / shard for shard in about["shards"]], arrays["records"], arrays.get("checksums"))
+    return dataclasses.replace(
+        split_from_arrays(folder / name, arrays, about["classes"]),
+        read_row=records.read,
+        # Those of the original files, so that weights know an image again in the folder and in any pack of it.
+        contents=Contents(arrays["digests"], arrays["extents"]) if "digests" in arrays else None,
+        kind="pack",
+        version=str(index.stat().st_ctime_ns),
+    )
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
+        is_checked = "checksum" in manifest or manifest["format_version"] == 2
+        if is_checked and manifest["checksum"] != manifest_checksum(manifest):
+            raise ValueError(f"the checksum of {MANIFEST} is wrong")
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(f"the pack {folder} has the newer format {manifest['format_version']}. Update imtrain.")
-        for name, size in manifest["sizes"].items():
-            if (found := (folder / name).stat().st_size) != size:
-                raise UserError(f"{folder / name} is cut off or changed: {found} bytes, not {size}. {remedy}")
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"the pack {folder} is incomplete ({error}). {remedy}") from error
-    return {name: partial(_read_split, folder, name, about) for name, about in manifest["splits"].items()}
+        for name, about in manifest["splits"].items():
+            for file in [f"{name}.index", *about["shards"]]:
+                found, size = (folder / file).stat().st_size, manifest["sizes"][file]
+                if found != size:
+                    raise UserError(f"{folder / file} is cut off or changed: {found} bytes, not {size}. {REMEDY}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"the pack {folder} is incomplete or damaged ({error}). {REMEDY}") from error
+    return manifest
+
+
+def read_pack(folder: Path) -> tuple[dict[str, Callable[[], Split]], bool]:
+    """A reader for each of the pack's splits, and whether some images in it have the 16-bit scale of format 1."""
+    manifest = _read_manifest(folder)
+    readers: dict[str, Callable[[], Split]] = {n: partial(_read_split, folder, n, manifest) for n in manifest["splits"]}
+    if manifest["format_version"] > 1 or "train" not in readers:
+        return readers, False
+    with open(folder / manifest["splits"]["train"]["shards"][0], "rb") as shard:
+        return readers, shard.read(len(TILED_MAGIC)) == TILED_MAGIC

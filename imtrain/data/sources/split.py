@@ -1,4 +1,4 @@
-"""A labelled set of images in compact arrays, and the ways to divide one."""
+"""A labelled set of images in compact arrays, with a way to read each image."""
 
 import dataclasses
 import hashlib
@@ -7,11 +7,14 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from imtrain.data.pipeline.decode import Picture, read_file
+from imtrain.data.pipeline.decode import Picture
+from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.opening import StoredImage, open_image
+from imtrain.data.sources.files import FileReader
 from imtrain.system.errors import UserError, some_of
 
 
@@ -47,6 +50,15 @@ def sorted_classes(names: Iterable[str]) -> list[str]:
     return sorted(classes, key=float) if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in classes) else classes
 
 
+class Contents(NamedTuple):
+    """One row for each stored image."""
+
+    digests: np.ndarray
+    """Equal for identical files."""
+    extents: np.ndarray
+    """Of the values of images deeper than 8 bits."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     root: str
@@ -58,6 +70,15 @@ class Split:
     classes: list[str]
     read_row: Callable[[int], StoredImage] | None = None
     """The bytes of stored image n, for images that are not files. Forked workers call it."""
+    files: FileReader = dataclasses.field(default_factory=FileReader)
+    stored_groups: np.ndarray | None = None
+    """A number for each stored image's --group_column, or 0 for none."""
+    contents: Contents | None = None
+    pixel_range: PixelRange | None = None
+    kind: str = ""
+    """With `root`, this names the split in the index."""
+    version: str | None = None
+    """Changes whenever the list of images does. Without one, the index looks at every image again."""
 
     @classmethod
     def of(
@@ -89,10 +110,24 @@ class Split:
         return os.path.join(self.root, self.name(index))
 
     def read(self, index: int) -> StoredImage:
-        return self.read_row(int(self.rows[index])) if self.read_row else read_file(self.path(index))
+        row = int(self.rows[index])
+        return self.read_row(row) if self.read_row else self.files.read(self.path(index), row)
 
-    def open(self, index: int) -> Picture:
-        return open_image(self.read(index))
+    def open(self, index: int, is_sound: bool = False) -> Picture:
+        return open_image(self.read(index), self.pixel_range, is_sound)
+
+    @property
+    def digests(self) -> np.ndarray:
+        assert self.contents is not None
+        return self.contents.digests[self.rows]
+
+    @property
+    def groups(self) -> np.ndarray:
+        return np.zeros(len(self), np.int64) if self.stored_groups is None else self.stored_groups[self.rows]
+
+    def has_only_8_bits(self) -> bool:
+        """False where that is not known."""
+        return self.contents is not None and bool(np.isnan(self.contents.extents[self.rows]).all())
 
     def counts(self) -> np.ndarray:
         return np.bincount(self.labels, minlength=len(self.classes))
@@ -100,8 +135,19 @@ class Split:
     def occupied_classes(self) -> list[str]:
         return [name for name, count in zip(self.classes, self.counts(), strict=True) if count]
 
-    def fingerprint(self) -> str:
+    def names_fingerprint(self) -> str:
+        """Of all stored images."""
         return hashlib.sha256(self.names.text.data).hexdigest()
+
+    def fingerprint(self) -> str:
+        """Of the images and their labels, in any order and under any names. Without contents, names must do."""
+        if self.contents is None:
+            identities, prefix = self.rows.astype(np.int64), self.names_fingerprint()
+        else:
+            identities, prefix = self.digests, ""
+        order = np.lexsort((self.labels, identities))
+        labels = self.labels[order].astype(np.int64)
+        return hashlib.sha256(prefix.encode() + identities[order].tobytes() + labels.tobytes()).hexdigest()
 
     def subset(self, chosen: np.ndarray) -> "Split":
         return dataclasses.replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
@@ -117,23 +163,3 @@ class Split:
         if unknown:
             raise UserError(f"{self.root} has classes that {owner} lacks: {some_of(unknown)}. Rename or remove them.")
         return dataclasses.replace(self, labels=mapping[self.labels], classes=classes)
-
-    def _shuffled_by_class(self) -> np.ndarray:
-        """The indices, class by class, in an order that only the relative paths decide."""
-        digests = b"".join(hashlib.blake2b(os.fsencode(normal_name(n)), digest_size=8).digest() for n in self.names)
-        return np.lexsort((np.frombuffer(digests, ">u8")[self.rows], self.labels))
-
-    def held_out(self, fraction: float) -> np.ndarray:
-        """A mask of that share of each class. A class of two or more gives at least one and keeps at least one."""
-        counts, order = self.counts(), self._shuffled_by_class()
-        quota = np.minimum(np.maximum(1, np.rint(counts * fraction)), counts - 1)
-        place_in_class = np.arange(len(self)) - np.repeat(np.cumsum(counts) - counts, counts)
-        mask = np.empty(len(self), bool)
-        mask[order] = place_in_class < quota[self.labels[order]]
-        return mask
-
-    def fold_numbers(self, folds: int) -> np.ndarray:
-        """Each image's fold. Folds differ by at most one image, in all and in each class."""
-        numbers = np.empty(len(self), np.int32)
-        numbers[self._shuffled_by_class()] = np.arange(len(self)) % folds
-        return numbers

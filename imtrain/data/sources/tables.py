@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from bs4.dammit import UnicodeDammit
 
 from imtrain.data.pipeline.unreadable import too_many
+from imtrain.data.sources.files import digest_of
 from imtrain.data.sources.folders import is_image_name
 from imtrain.data.sources.index import Listing, cached_split
 from imtrain.data.sources.split import Split, normal_name, sorted_classes
@@ -99,10 +99,12 @@ def _image_column(text: str, finder: _FileFinder, file: Path) -> tuple[str, int]
     return max(hits, key=hits.__getitem__)
 
 
-def _label_column(header: list[str], rows: list[Row], image_column: int, file: Path) -> int:
-    filled = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell} - {image_column})
+def _label_column(header: list[str], rows: list[Row], taken: set[int | None], file: Path) -> int:
+    filled = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell} - taken)
     if len(filled) == 1:
         return filled[0]
+    if not filled:
+        raise UserError(f"{file} has no column left for the label. Check --group_column.")
     named = [column for name in LABEL_COLUMNS for column in filled if header[column : column + 1] == [name]]
     if not named:
         longest = max(rows, key=lambda row: sum(map(bool, row.cells)))
@@ -126,7 +128,24 @@ def _header_words(cells: list[str]) -> list[str]:
     return [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
 
 
-def _read_table(file: Path, root: Path) -> Listing:
+def _group_column(header: list[str], wanted: str, width: int, file: Path) -> int:
+    (word,) = _header_words([wanted])
+    if word in header:
+        return header.index(word)
+    if wanted.isdigit() and 1 <= int(wanted) <= width:
+        return int(wanted) - 1
+    columns = f"Its header has {', '.join(header)}" if header else f"It has no header, and {width} columns"
+    raise UserError(f"{file} has no column {wanted!r} for --group_column. {columns}.")
+
+
+def _group_number(cell: str) -> int:
+    """0 for an image that belongs to no group."""
+    return 0 if NO_LABEL.fullmatch(cell) else digest_of(_plain_label(cell).casefold().encode())
+
+
+def _read_table(file: Path, root: Path, group_name: str | None) -> Listing:
+    from bs4.dammit import UnicodeDammit
+
     text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
     if text is None or "\0" in text:
         raise UserError(f"{file} is not a text table. Save it as CSV (UTF-8).")
@@ -141,10 +160,12 @@ def _read_table(file: Path, root: Path) -> Listing:
     header = _header_words(rows[first - 1].cells) if first else []
     # Tables that were joined repeat their header.
     rows = [row for row in rows[first:] if is_image_name(row.cell(image_column)) or _header_words(row.cells) != header]
-    label_column = _label_column(header, rows, image_column, file)
+    group_column = _group_column(header, group_name, len(rows[0].cells), file) if group_name else None
+    label_column = _label_column(header, rows, {image_column, group_column}, file)
     has_boxes = header[label_column : label_column + 1] == [KAGGLE_COLUMN]
 
     label_of: dict[str, str] = {}
+    group_of: dict[str, int] = {}
     missing = []
     for row in rows:
         line, cell, label = row.line, row.cell(image_column), row.cell(label_column)
@@ -161,6 +182,9 @@ def _read_table(file: Path, root: Path) -> Listing:
         if label_of.setdefault(name or cell, label) != label:
             earlier = label_of[name or cell]
             raise UserError(f"{file}, line {line}: {cell} is both {earlier!r} and {label!r}. Keep one label.")
+        group = 0 if group_column is None else _group_number(row.cell(group_column))
+        if group_of.setdefault(name or cell, group) != group:
+            raise UserError(f"{file}, line {line}: {cell} is in two groups. Keep one.")
     if too_many(len(missing), len(label_of)):
         raise UserError(f"{len(missing)} images of {file} are not below {root} ({missing[0]}). Check --data_dir.")
 
@@ -171,15 +195,16 @@ def _read_table(file: Path, root: Path) -> Listing:
             raise UserError(f"{file} has both {other!r} and {label!r}. Spell them alike, or rename one class.")
     number = {name: label for label, name in enumerate(classes)}
     names = sorted(label_of)
-    folders = [str(root / folder) for folder in finder.folders if os.path.isdir(root / folder)]
-    return Listing(names, np.array([number[label_of[n]] for n in names], np.int32), classes, [str(file), *folders])
+    labels = np.array([number[label_of[name]] for name in names], np.int32)
+    groups = np.array([group_of[name] for name in names], np.int64) if group_name else None
+    return Listing(names, labels, classes, [str(file), *(str(root / folder) for folder in finder.folders)], groups)
 
 
-def read_list(file: Path, root: Path) -> Split:
+def read_list(file: Path, root: Path, group_column: str | None = None) -> Split:
     """The images that `file` lists, with paths relative to `root`."""
     if not os.access(file, os.R_OK) or not file.is_file():
         raise UserError(f"cannot read the label list {file}. Check its path and rights.")
     try:
-        return cached_split(root, f"list {file}", lambda: _read_table(file, root))
+        return cached_split(root, f"list {file} {group_column}", lambda: _read_table(file, root, group_column))
     except csv.Error as error:
         raise UserError(f"cannot read {file} as a table: {error}. Look for a quote that is not closed.") from error

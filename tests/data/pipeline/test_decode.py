@@ -1,5 +1,6 @@
 """Every kind of image gives the right RGB, and every broken one is called so."""
 
+import contextlib
 import io
 import random
 import struct
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps
 
 from imtrain.data.pipeline.augment import random_crop_box, resized_crop
 from imtrain.data.pipeline.decode import Box, Unreadable, from_pillow, jpeg_layout, open_bytes, whole
+from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.pipeline.tiles import TILED_HEADER, encode_tiled, open_tiled
 
@@ -25,7 +27,7 @@ def encoded(image, kind, **options):
 
 
 def decoded(data):
-    picture = open_bytes(data)
+    picture = open_bytes(data, PixelRange(0, 65535))
     pixels = picture.region(whole(picture))
     assert pixels.shape == (picture.height, picture.width, 4)
     return pixels[..., :3].astype(int)
@@ -107,11 +109,14 @@ def test_pngsuite_agrees_with_libpng():
     "options", [{"subsampling": n} for n in range(3)] + [{"progressive": True}, {"restart_marker_rows": 1}]
 )
 def test_stopping_at_the_crops_last_row_changes_no_pixel(options):
-    picture, rng = open_bytes(encoded(SCENE, "JPEG", **options)), random.Random(0)
-    full = picture.region(whole(picture))
-    for _ in range(100):
-        box = random_crop_box(rng, picture.height, picture.width)
-        assert np.array_equal(picture.region(box), box.cut(full))
+    """An image's first decode is a whole one, which checks it, and its later ones stop early."""
+    data, rng = encoded(SCENE, "JPEG", **options), random.Random(0)
+    first, later = open_bytes(data), open_bytes(data, is_sound=True)
+    for shrink in 1, 2, 4, 8:
+        full = first.region(whole(first), shrink)
+        for _ in range(100):
+            box = random_crop_box(rng, first.height, first.width)
+            assert np.array_equal(later.region(box, shrink), box.cut(full, shrink))
 
 
 @pytest.mark.parametrize("size", [(150, 101), (32, 16), (1, 1), (700, 3)])
@@ -149,3 +154,58 @@ def test_a_huge_image_is_refused_by_its_header():
     struct.pack_into(">HH", data, jpeg_layout(bytes(data)).frame + 5, 60000, 60000)
     with pytest.raises(Unreadable, match="500,000,000"):
         open_bytes(bytes(data))
+
+
+TEXTURE = Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 60, 3), dtype=np.uint8)).resize((240, 200))
+TURNED = Image.Exif()
+TURNED[0x112] = 6
+
+
+def untidy(data):
+    """What ImageNet and cameras have, and libjpeg warns of."""
+    scan = data.index(b"\xff\xda")
+    yield data[:20] + b"stray" + data[20:]
+    yield data[:11] + b"\x09" + data[12:]  # An unknown JFIF version.
+    yield data[:-2] + b"stray bytes" * 9 + data[-2:]
+    yield data[:-2] + bytes(500) + data[-2:]
+    yield data + bytes(500)
+    if b"\xff\xc0" in data[:scan]:
+        yield data[: scan + 12] + b"\0" + data[scan + 13 :]  # No end of the spectrum.
+
+
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"progressive": True}, {"exif": TURNED}])
+def test_damage_below_the_crop_is_found_and_harmless_warnings_are_not_damage(options):
+    whole_file, rng = encoded(TEXTURE, "JPEG", quality=90, **options), random.Random(0)
+    for data in whole_file, *untidy(whole_file):
+        assert np.abs(decoded(data) - decoded(whole_file)).max() <= 1
+        for _ in range(8):
+            place = int(len(whole_file) * rng.uniform(0.5, 0.9))
+            for broken in data[:place] + b"\xff\xd9", data[:place] + bytes(512) + data[place + 512 :]:
+                with pytest.raises(Unreadable):
+                    open_bytes(broken).region(Box(0, 0, 4, 4))
+
+
+def test_a_flat_image_may_be_coded_as_zeros():
+    data = encoded(Image.new("L", (400, 400)), "JPEG", optimize=True)
+    assert bytes(500) in data and decoded(data).max() == 0
+
+
+@needs_shared
+def test_real_jpegs_load_and_their_damaged_copies_do_not():
+    files, rng, missed = sorted((SHARED / "data/imagenet-sample").rglob("*.JPEG")), random.Random(0), 0
+    for data in (file.read_bytes() for file in files):
+        open_bytes(data).region(Box(0, 0, 4, 4))
+        place = int(len(data) * rng.uniform(0.5, 0.8))
+        for broken in data[:place] + b"\xff\xd9", data[:place] + bytes(512) + data[place + 512 :]:
+            with contextlib.suppress(Unreadable):
+                open_bytes(broken).region(Box(0, 0, 4, 4))
+                missed += 1
+    assert len(files) == 300 and missed <= 6  # Of 600. libjpeg-turbo's strict mode alone misses about 20.
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_tiny_file_that_claims_a_huge_size_is_not_decoded(progressive):
+    data = bytearray(encoded(SCENE.resize((16, 16)), "JPEG", progressive=progressive))
+    struct.pack_into(">HH", data, jpeg_layout(bytes(data)).frame + 5, 22000, 22000)
+    with pytest.raises(Unreadable, match="cannot hold 22000x22000"):
+        open_bytes(bytes(data)).region(Box(0, 0, 4, 4))

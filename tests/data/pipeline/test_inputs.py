@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
+    difference,
     inputs_seen,
     make_images,
     torchvision_batch,
@@ -56,8 +57,8 @@ def test_pad_crops_are_shifted_and_mirrored_copies(base, data, out):
 
 
 def test_sampling_flags_and_progressive_sizes(base, tmp_path, out):
-    data = make_images(tmp_path / "data", 3, classes={"black": (-999,) * 3})
-    make_images(data, 31, classes={"white": (999,) * 3})
+    data = make_images(tmp_path / "data", 3, classes={"black": (10,) * 3})
+    make_images(data, 31, classes={"white": (245,) * 3})
     flags = ["--data_dir", data, "--batch_size", 30, "--epochs", 4, "--class_balanced", "--repeated_augment", 3]
     batches = inputs_seen(out, *base, *flags, "--progressive_resize", 8, "--input_image_size", 32)[1]
     assert [batch.shape[-1] for batch in batches] == [8, 16, 24, 32]
@@ -69,3 +70,14 @@ def test_the_loader_test_needs_no_model(base, out):
     run = train(out, *base, "--dataloader_testing", "--epochs", 2, "--arch", "none", "--cutmix")
     assert run.output.count("images/s") == 2 and not list(out.glob("*.pth"))
     assert np.asarray(Image.open(out / "batch.png")).shape == (36, 144, 3)
+
+
+def test_a_damaged_jpeg_is_unreadable_in_the_same_way_in_every_repeat(base, tmp_path):
+    data = make_images(tmp_path / "data", 9, size=(200, 300))
+    for file in data.glob("*/0.jpg"):
+        file.write_bytes(file.read_bytes()[:-300] + b"\xff\xd9")  # Most crops end above the damage.
+    flags = [*base, "--data_dir", data, "--epochs", 3]
+    first, second = (
+        train(tmp_path / mode, *flags, "--cache", mode, "--workers_per_gpu", n) for n, mode in enumerate(("on", "off"))
+    )
+    assert difference(first.weights, second.weights) == 0 and first.output.count("cut off or damaged") == 3

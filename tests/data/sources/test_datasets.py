@@ -19,12 +19,13 @@ from global_utils import parse_cmd_options
 from imtrain.data.pipeline.decode import whole
 from imtrain.data.sources import folders, index
 from imtrain.data.sources.datasets import DataFlags, training_data
+from imtrain.data.sources.history import History
 from imtrain.data.sources.tables import read_list
 from imtrain.system.errors import UserError
 
 
 def load(*args):
-    return training_data(parse_cmd_options(list(map(str, args))).record(DataFlags))
+    return training_data(parse_cmd_options(list(map(str, args))).record(DataFlags), History())
 
 
 def contents(split):
@@ -89,7 +90,7 @@ def test_what_is_wrong_with_a_folder_is_named(copy, tmp_path):
     with pytest.raises(UserError, match="no class folders.*--val_list"):
         load("--data_dir", copy)
     (copy / "val").rename(copy / "test")  # Unlabelled, as in a competition.
-    assert load("--data_dir", copy).held_out_of
+    assert load("--data_dir", copy).is_drawn
 
 
 def test_a_class_may_be_called_train(tmp_path):
@@ -97,12 +98,14 @@ def test_a_class_may_be_called_train(tmp_path):
     assert load("--data_dir", tmp_path).classes == ["bus", "train"]
 
 
-def test_hold_outs_and_folds_depend_only_on_relative_paths(tmp_path):
+def test_hold_outs_and_folds_depend_only_on_contents(tmp_path):
     for place, form in ("a", "NFC"), ("b/c", "NFD"):
         make_images(tmp_path / place, 30, classes={unicodedata.normalize(form, "café"): (0, 0, 0)})
-        make_images(tmp_path / place, 10, classes={"tea": (0, 0, 0)})
+        make_images(tmp_path / place, 10, seed=1, classes={"tea": (0, 0, 0)})
+    for file in list(tmp_path.glob("b/c/*/*")):
+        file.rename(file.with_name(f"{99 - int(file.stem)} renamed.jpg"))
     first, second = (load("--data_dir", tmp_path / p, "--seed", len(p), "--val_fraction", 0.2) for p in ("a", "b/c"))
-    assert first.val.counts().tolist() == [6, 2] and first.val.rows.tolist() == second.val.rows.tolist()
+    assert first.val.counts().tolist() == [6, 2] and set(first.val.digests) == set(second.val.digests)
     assert contents(first.val).keys().isdisjoint(contents(first.train)) and "imbalance 3.0:1" in first.summary()
     folds = [load("--data_dir", tmp_path / "a", "--num_cv_folds", 5, "--cv_id", n).val for n in range(5)]
     assert sorted(row for fold in folds for row in fold.rows) == list(range(40))
@@ -185,7 +188,7 @@ def test_lists_train_the_model_of_the_folders(base, data, tmp_path):
 def test_kaggles_imagenet_maps_to_the_standard_indices(tmp_path):
     images = tmp_path / "ILSVRC/Data/CLS-LOC"
     make_images(images / "train", 2, classes={"n01443537": (0, 0, 0), "n15075141": (0, 0, 0)})
-    make_images(images, 2, classes={"val": (0, 0, 0), "test": (0, 0, 0)})
+    make_images(images, 2, seed=1, classes={"val": (0, 0, 0), "test": (0, 0, 0)})
     (tmp_path / "LOC_val_solution.csv").write_text(
         "ImageId,PredictionString\n0,n15075141 1 2 3 4 \n1,n01443537 5 6 7 8\n"
     )
@@ -203,15 +206,15 @@ def test_cifar_files(tmp_path, monkeypatch, name, files):
     content = {"data": pixels, "labels": [1, 0], "label_names": ["a", "b"], "fine_label_names": ["a", "b"]}
     (tmp_path / files).mkdir()
     for file in "train", "test", "meta", "batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(1, 6)):
-        (tmp_path / files / file).write_bytes(pickle.dumps(content))
+        (tmp_path / files / file).write_bytes(pickle.dumps(content if "test" in file else content | {"data": ~pixels}))
     val = load("--dataset", name, "--data_dir", tmp_path).val
     assert val.labels.tolist() == [1, 0]
     assert np.array_equal(val.open(1).pixels[..., :3], pixels[1].reshape(3, 32, 32).transpose(1, 2, 0))
 
 
 def test_fashion_mnist_from_its_four_archives(tmp_path, out):
-    for split in "train", "t10k":
-        images = struct.pack(">4I", 0x803, 20, 28, 28) + np.repeat(np.arange(20, dtype=np.uint8), 784).tobytes()
+    for split, first in ("train", 0), ("t10k", 20):
+        images = struct.pack(">4I", 0x803, 20, 28, 28) + bytes(first + n // 784 for n in range(20 * 784))
         (tmp_path / f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
         labels = struct.pack(">2I", 0x801, 20) + bytes(range(10)) * 2
         (tmp_path / f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
@@ -314,7 +317,7 @@ def test_a_pack_that_is_not_whole_is_refused(packed, base, tmp_path, out):
     manifest = json.loads((pack / "pack.json").read_text())
     os.truncate(pack / "train-00000.shard", 1000)
     assert "train-00000.shard is cut off" in refusal(out, *base, "--data_dir", pack)
-    (pack / "pack.json").write_text(json.dumps(manifest | {"format_version": 99}))
+    (pack / "pack.json").write_text(json.dumps({"format_version": 99, "splits": manifest["splits"]}))
     assert "newer" in refusal(out, *base, "--data_dir", pack)
     (pack / "pack.json").unlink()
     assert "incomplete" in refusal(out, *base, "--data_dir", pack)

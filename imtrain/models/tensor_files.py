@@ -1,0 +1,71 @@
+"""Read a torch or safetensors file, without running anything in it."""
+
+import io
+import os
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+import torch
+
+from imtrain.system.errors import UserError, first_line
+from imtrain.system.retrying import Patience, may_pass
+
+ZIP_MAGIC = b"PK\x03\x04"
+FOLDER_ATTRIBUTE = 0x10
+
+
+class Damaged(UserError):
+    """The file could be read, and is not whole."""
+
+
+class TensorFile(NamedTuple):
+    content: dict[str, Any]
+    metadata: dict[str, str]
+
+
+def _check_sums(data: bytes) -> None:
+    """torch writes a checksum for each part of its zip, and does not look at them when it reads."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        has_sums = any(part.CRC for part in archive.infolist())  # Writing them can be turned off.
+        # torch would take a part that is marked as a folder for empty, and leave its tensor unfilled.
+        is_marked = any(part.external_attr & FOLDER_ATTRIBUTE and part.file_size for part in archive.infolist())
+        if is_marked or (has_sums and archive.testzip()):
+            raise ValueError("a checksum is wrong")
+
+
+def _read(path: Path) -> TensorFile:
+    if path.suffix.lower() == ".safetensors":
+        with safetensors.safe_open(path, "pt") as file:
+            return TensorFile({name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {})
+    data = path.read_bytes()  # All at once, so that a failure to read is never taken for damage.
+    if data.startswith(ZIP_MAGIC):
+        _check_sums(data)
+    return TensorFile(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True), {})
+
+
+def read_tensor_file(path: Path | str) -> TensorFile:
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise UserError(f"there is no file {path}. Check the path.") from error
+    except OSError:
+        pass  # Reading tries again, and names the cause.
+    try:
+        file = Patience().retry(lambda: _read(Path(path)), path)
+    except Exception as error:  # A damaged zip or pickle raises almost any kind.
+        if may_pass(error) or isinstance(error, PermissionError | IsADirectoryError):
+            raise UserError(f"cannot read {path}: {first_line(error)}. Check the file and its disk.") from error
+        if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
+            raise UserError(
+                f"{path} holds a Python object ({needed[1]}), and loading it could run code. "
+                "Where you trust it, load it yourself and save only its state dict."
+            ) from error
+        reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error).split('. ')[0]})"
+        raise Damaged(f"{path} is cut off, damaged or no file of weights{reason}. Use another copy.") from error
+    if not isinstance(file.content, dict):
+        raise UserError(f"{path} holds a {type(file.content).__name__}. Give a state dict or a checkpoint.")
+    return file

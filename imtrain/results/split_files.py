@@ -1,0 +1,38 @@
+"""split.csv and left_out.csv: which image a run has used for what."""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from imtrain.data.sources.data import Data
+from imtrain.data.sources.datasets import MAX_GIVEN_IMAGES
+from imtrain.data.sources.split import Split
+from imtrain.results.run_folder import LEFT_OUT, SPLIT, RunFolder
+from imtrain.system.files import write_columns
+
+
+def _columns(parts: list[tuple[Split, str]], data_dir: str | None) -> Iterator[list[str]]:
+    """The paths below `data_dir`, the labels, and each part's word."""
+    paths, labels, words = [], [], []
+    data_dir = data_dir or os.path.commonpath([split.root for split, _ in parts])
+    for split, word in parts:
+        folder = os.path.relpath(split.root, data_dir)
+        prefix, names = "" if folder == "." else f"{folder}/", list(split.names)
+        paths += [names[row] if names[row][0] == "/" else prefix + names[row] for row in split.rows.tolist()]
+        labels += np.array(split.classes, object)[split.labels].tolist()
+        words += [word] * len(split)
+    return iter((paths, labels, words))
+
+
+def write_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> None:
+    used = [(split, "train" if data.scores_training else name) for name, split in data.all_splits.items()]
+    if data.is_drawn or all(len(split) <= MAX_GIVEN_IMAGES for split, _ in used):
+        write_columns(folder / SPLIT, ["path", "label", "split"], _columns(used, data_dir))
+    else:
+        (folder / SPLIT).unlink(missing_ok=True)
+    if data.left_out:
+        left_out = [(each.images, each.reason) for each in data.left_out]
+        write_columns(folder / LEFT_OUT, ["path", "label", "reason"], _columns(left_out, data_dir))
+    else:
+        (folder / LEFT_OUT).unlink(missing_ok=True)
