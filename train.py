@@ -38,7 +38,7 @@ from imtrain.results.folds import begin_fold, summarise_folds
 from imtrain.results.report import write_results
 from imtrain.results.run_folder import BEST, CURVES, DONE, HISTORY, LATEST, LOG, OPTIONS, RunFolder, new_run_dir
 from imtrain.results.scores import OutputTable, Validation, recall_by_class
-from imtrain.results.split_files import write_split_files
+from imtrain.results.split_files import write_split_files, writing_split_files
 from imtrain.system import settings
 from imtrain.system.errors import DataFailure, Stopped, UserError, run_command
 from imtrain.system.files import strict_json, write_text
@@ -180,14 +180,12 @@ def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None =
     scored = [(model.eval(), precision)]
     if ema:
         scored.append((ema.module, Precision(over_fp32_weights(precision.name), precision.device)))
-    tables = [OutputTable(len(run.plan.data.val), run.cluster.device) for _ in scored]
+    tables = [OutputTable(len(run.plan.data.val), run.cluster.device, utils.accuracy) for _ in scored]
 
     for batch in run.feed.validation():
         for (module, own_precision), table in zip(scored, tables, strict=True):
             if len(batch.indices):
-                logits = own_precision.logits(module, batch.images)
-                top1, top5 = utils.accuracy(logits, batch.labels, (1, 5), per_image=True)
-                table.add(batch.indices, batch.labels, logits, top1, top5)
+                table.add(batch.indices, batch.labels, own_precision.logits(module, batch.images))
         (has_news,) = run.stop.vote(run.cluster, run.feed.has_news)
         if has_news:
             run.feed.share_news(run.stop.agreed)
@@ -355,7 +353,7 @@ def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: Exit
     if cluster.is_main:
         (folder / DONE).unlink(missing_ok=True)
         write_text(folder / OPTIONS, run.plan.yaml())
-        write_split_files(folder, run.plan.data, opt.data_dir)
+        held.enter_context(writing_split_files(folder, run.plan.data, opt.data_dir))
     summary.log_training(run.plan, training.objective.model)
 
     held.enter_context(tuned_kernels(opt.record(KernelFlags), training.objective, run.feed, training.sampler, cluster))

@@ -4,7 +4,9 @@ No layer is replaced. The call to `F.batch_norm` is, so a subclass that adds an 
 """
 
 import contextlib
+import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,7 +43,6 @@ class _Normalise(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None, None, None
 
 
-@torch.compiler.disable
 def _batch_norm(
     cluster: Cluster,
     input: Tensor,
@@ -69,17 +70,24 @@ def _batch_norm(
     return _Normalise.apply(input, weight, bias, stats, eps, cluster)
 
 
+@functools.cache
+def _never_compiled() -> Callable[..., Tensor]:
+    """Not a decorator, which would make every command import the compiler: a second, and 300 MB."""
+    return torch.compiler.disable(_batch_norm)
+
+
 class _SyncedBatchNorm(TorchFunctionMode):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__()
         self.cluster = cluster
+        self.batch_norm = _never_compiled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
             call = _BATCH_NORM.bind(*args, **(kwargs or {}))
             call.apply_defaults()
             if call.arguments.pop("training"):
-                return _batch_norm(self.cluster, **call.arguments)
+                return self.batch_norm(self.cluster, **call.arguments)
         return func(*args, **(kwargs or {}))
 
 

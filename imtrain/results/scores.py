@@ -14,6 +14,7 @@ from imtrain.cluster.interface import Cluster, concat_all_gather
 from imtrain.data.sources.split import Split
 
 Scores = dict[str, float]
+LOGITS_AT_ONCE = 2**19  # Scoring makes several copies of them in 64 bits.
 
 
 class Outputs(NamedTuple):
@@ -83,16 +84,23 @@ def describe_skipped(images: float) -> str:
 class OutputTable:
     """Collects a rank's outputs on the device, in one tensor: many small ones would leave the heap in pieces."""
 
-    def __init__(self, images: int, device: torch.device) -> None:
+    def __init__(self, images: int, device: torch.device, accuracy: Callable[..., list[Tensor]]) -> None:
+        self.accuracy = accuracy
         self.indices = np.zeros(images, np.int64)
         self.rows = torch.zeros(images, len(Outputs._fields) - 1, dtype=torch.float64, device=device)
         self.count = 0
 
-    def add(self, indices: np.ndarray, labels: Tensor, logits: Tensor, top1: Tensor, top5: Tensor) -> None:
+    def add(self, indices: np.ndarray, labels: Tensor, logits: Tensor) -> None:
+        self.indices[self.count : self.count + len(indices)] = indices
+        at_once = max(1, LOGITS_AT_ONCE // logits.shape[1])
+        for some_labels, some_logits in zip(labels.split(at_once), logits.split(at_once), strict=True):
+            self._add_rows(some_labels, some_logits)
+
+    def _add_rows(self, labels: Tensor, logits: Tensor) -> None:
         loss = F.cross_entropy(logits.double(), labels, reduction="none")
+        top1, top5 = self.accuracy(logits, labels, (1, 5), per_image=True)
         columns = [labels, logits.argmax(1), logits.softmax(1).amax(1), loss, top1, top5]
-        start, self.count = self.count, self.count + len(indices)
-        self.indices[start : self.count] = indices
+        start, self.count = self.count, self.count + len(labels)
         self.rows[start : self.count] = torch.stack([column.double() for column in columns], 1)
 
     def gather(self, cluster: Cluster) -> Outputs:

@@ -1,15 +1,19 @@
 """split.csv and left_out.csv: which image a run has used for what."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
 import numpy as np
 
+from imtrain.data.pipeline.workers import WorkerPool
 from imtrain.data.sources.data import Data
 from imtrain.data.sources.datasets import MAX_GIVEN_IMAGES
 from imtrain.data.sources.split import Split
 from imtrain.results.run_folder import LEFT_OUT, SPLIT, RunFolder
 from imtrain.system.files import write_columns
+
+LONG_FILE_ROWS = 20_000
 
 
 def _columns(parts: list[tuple[Split, str]], data_dir: str | None) -> Iterator[list[str]]:
@@ -36,3 +40,18 @@ def write_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> No
         write_columns(folder / LEFT_OUT, ["path", "label", "reason"], _columns(left_out, data_dir))
     else:
         (folder / LEFT_OUT).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> Iterator[None]:
+    """Long files are written by a process of their own, so that training starts at once."""
+    if sum(data.sizes.values()) < LONG_FILE_ROWS:
+        write_split_files(folder, data, data_dir)
+        yield
+        return
+    with contextlib.closing(WorkerPool(lambda _: write_split_files(folder, data, data_dir), 1)) as pool:
+        ticket = pool.submit(None)
+        try:
+            yield
+        finally:
+            pool.result(ticket)
