@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from imtrain.models.model_files import load_py_module_from_path as load_py_module_from_path
+from imtrain.models.model_files import names_python_file
 from imtrain.options import values
 from imtrain.options.parsed import Options
 from imtrain.options.parser import Group, Parser, add_switch
@@ -20,6 +21,7 @@ from imtrain.system.log_handlers import ConsoleHandler, LogFileHandler
 
 FALLING_MODES, STEP_MODES = ("cosine", "linear", "poly"), ("step", "stagedecay")
 LR_MODES = (*FALLING_MODES, "partial_cosine", *STEP_MODES)
+BEST_METRICS = ("top1", "balanced_top1", "macro_f1", "auc", "loss")
 RESIZE_STAGES = 4
 
 
@@ -28,7 +30,7 @@ RESIZE_STAGES = 4
 def _run_flags(group: Group) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
     add("--save_dir", type=path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
-    add("--epochs", type=count, default=90, help="train the epochs from --start_epoch to this number - 1")
+    add("--epochs", type=count, default=90, help="how many epochs to train, counting those before --start_epoch")
     add("--start_epoch", type=index, default=0, help="the first epoch of a fresh run")
     switch("--evaluate_only", "score given weights on the validation split")
     switch("--evaluate_train", "with --evaluate_only, score the training images, which the weights have seen")
@@ -42,6 +44,10 @@ def _run_flags(group: Group) -> None:
     add("--save_minutes", type=positive, default=15, help="minutes between saves of latest.pth inside an epoch")
     add("--config", type=path, metavar="FILE", help="YAML of defaults, which the command line overrides")
     add("--seed", type=number(int, 0, 2**32 - 1), default=0, help="decides initial weights, order and augmentation")
+    add("--val_freq", type=count, default=1, metavar="N", help="validate after every Nth epoch, counted from the last")
+    add("--best_metric", choices=BEST_METRICS, default="top1",
+        help="what chooses best.pth and stops early; a tie goes to the lower loss")
+    add("--wandb", metavar="PROJECT", help="log to this Weights & Biases project too (pip install wandb)")
     add("--early_stop", type=count, metavar="N", help="stop after N epochs without a better score")
     switch("--deterministic", "deterministic GPU kernels, for bit-exact repeats there too")
 
@@ -103,8 +109,11 @@ def _model_flags(group: Group) -> None:
     switch("--nesterov", "Nesterov momentum for sgd")
     add("--adadelta_rho", type=share, default=0.9, help="adadelta's averaging factor")
     add("--adadelta_eps", type=positive, default=1e-9, help="adadelta's epsilon")
-    add("--weight_decay", "--wd", type=amount, default=4e-5, help="weight decay, less biases and norm layers")
-    switch("--no_bn_wd_skip", "decay biases and norm layers too")
+    add("--opt_kwargs", type=values.key_value, nargs="*", action="extend", metavar="K=V",
+        help="for the optimizer, such as betas=0.9,0.95 eps=1e-6")
+    add("--weight_decay", "--wd", type=amount, default=4e-5,
+        help="weight decay, less biases, norm layers and what the model exempts")
+    switch("--no_bn_wd_skip", "decay those too")
     add("--grad_clip", type=positive, help="clip the gradients once per update, after reduction and unscaling")
     add("--grad_clip_mode", choices=("norm", "value"), default="norm", help="clip the total norm, or each value")
     add("--arch", type=values.architecture,
@@ -121,6 +130,19 @@ def _model_flags(group: Group) -> None:
     add("--bn_eps", type=positive, help="for every batch-norm layer (default: the model's own)")
     switch("--ema", "keep and score averaged weights too")
     add("--ema_decay", type=share, default=0.9999, help="decay per update, reached after a warm-up")
+
+
+def _fine_tuning_flags(group: Group) -> None:
+    add, switch = group.add_argument, partial(add_switch, group)
+    add("--recipe", choices=("auto", "finetune", "scratch"), default="auto",
+        help="the defaults for the options left open; auto: finetune where the run starts from weights")
+    add("--freeze", type=values.stages, default="0", metavar="N",
+        help="freeze the stem and the first N stages, or with backbone, all but the head")
+    add("--layer_decay", type=positive_share, metavar="D", help="each layer's rate is this share of the next one's")
+    add("--head_lr_scale", type=positive, default=1.0, metavar="N", help="the head learns at N times the rate")
+    switch("--zero_head", "start the head at zero, so that its noise does not spoil the other weights")
+    switch("--class_weights", "weigh the loss so that classes count equally")
+    switch("--grad_checkpointing", "recompute activations to save memory, for models that offer it")
 
 
 def _data_flags(group: Group) -> None:
@@ -149,7 +171,13 @@ def _data_flags(group: Group) -> None:
     add("--std", type=positive, nargs="+", default=[0.229, 0.224, 0.225], help="one value or three")
     add("--pixel_range", type=values.finite, nargs=2, metavar=("LOW", "HIGH"),
         help="black and white in images deeper than 8 bits (default: found once for the data set)")
+    add("--crop_scale", type=positive_share, nargs=2, default=[0.08, 1.0], metavar=("MIN", "MAX"),
+        help="the random crop's share of the area")
+    add("--crop_ratio", type=positive, nargs=2, default=[3 / 4, 4 / 3], metavar=("MIN", "MAX"),
+        help="the random crop's width over its height")
     switch("--no_hflip", "no random mirroring")
+    switch("--vflip", "random upside-down flips")
+    add("--rotate", type=number(float, 0, 180), metavar="DEGREES", help="random rotation by up to so many degrees")
     add("--progressive_resize", type=count, metavar="N", help="start at N px and grow to the full size in four stages")
     switch("--no_data_augment", "train on the evaluation transform")
     switch("--auto_augment", "AutoAugment's ImageNet policy, or its CIFAR policy up to 64 px")
@@ -197,6 +225,7 @@ def build_parser() -> Parser:
     _precision_flags(parser.add_argument_group("Precision and speed"))
     _rate_flags(parser.add_argument_group("Learning rate"))
     _model_flags(parser.add_argument_group("Optimizer and model"))
+    _fine_tuning_flags(parser.add_argument_group("Fine-tuning"))
     _data_flags(parser.add_argument_group("Data"))
     _distillation_flags(parser.add_argument_group("Distillation"))
     return parser
@@ -211,6 +240,7 @@ CLASHES = [
     Clash("batch_size", "batch_size_per_gpu"),
     Clash("lr", "lr_per_256"),
     Clash("target_lr", "target_lr_per_256"),
+    Clash("class_weights", "class_balanced", lambda opt: opt.class_weights and opt.class_balanced),
     Clash("precision", "apex", lambda opt: opt.apex),
     Clash("precision", "fp16", lambda opt: opt.fp16 and opt.precision != "fp16"),
     Clash("fp16", "apex", lambda opt: opt.fp16 and opt.apex and opt.apex_opt_level == "O0"),
@@ -243,6 +273,10 @@ NEEDS = [
     needs_no_flag("num_cv_folds", "val_fraction", "val_list"),
     needs_no_flag("independent_training", "sync_bn", "fp16_allreduce"),
     needs_no_flag("no_data_augment", "auto_augment", "rand_augment", "trivial_augment", "color_jitter", "random_erase"),
+    needs_no_flag("no_data_augment", "crop_scale", "crop_ratio", "vflip", "rotate"),
+    needs_no_flag("sync_bn", "grad_checkpointing"),  # The recomputation would use each rank's own statistics.
+    Need(["crop_scale", "crop_ratio"], ["crop"], lambda opt: opt.crop != "pad", "--crop resized"),
+    Need(["layer_decay"], ["freeze"], lambda opt: opt.freeze != "backbone", "a run without --freeze backbone"),
     Need(["num_job_splits"], ["job_id", "cv_id"],
          lambda opt: opt.job_id is not None and opt.cv_id is None, "--job_id, and no --cv_id"),
     Need(["gpu"], ["dist_mode"], lambda opt: opt.dist_mode != "cpu", "a --dist_mode other than cpu"),
@@ -274,6 +308,7 @@ NEEDS = [
 def _mistakes(opt: Options) -> list[tuple[Any, str]]:
     """Values that no order of the flags can mend: whether each is there, and what to say."""
     has_weights = opt.pretrained or opt.load_parameters_from or opt.resume or opt.auto_resume
+    may_have_weights = has_weights or names_python_file(opt.arch or "")  # A model file may load its own.
     is_many_runs = opt.independent_training or (opt.num_cv_folds and opt.cv_id is None)
     return [
         (opt.warmup >= opt.epochs + opt.epoch_offset, "--warmup is as long as the run. Shorten it, or raise --epochs."),
@@ -289,6 +324,10 @@ def _mistakes(opt: Options) -> list[tuple[Any, str]]:
          "an adaptive optimizer's state underflows in O3's pure fp16. Use O2, or --optimizer sgd."),
         (opt.lr_mode in STEP_MODES and not opt.lr_stage_list, f"{opt.lr_mode} needs --lr_stage_list."),
         (opt.pixel_range and opt.pixel_range[0] >= opt.pixel_range[1], "give --pixel_range with LOW below HIGH."),
+        (opt.crop_scale != sorted(opt.crop_scale) or opt.crop_ratio != sorted(opt.crop_ratio),
+         "give --crop_scale and --crop_ratio with MIN before MAX."),
+        (not may_have_weights and (opt.recipe == "finetune" or opt.freeze != "0"),
+         "--recipe finetune and --freeze need weights: --pretrained or --load_parameters_from."),
         (opt.val_fraction == 1, "--val_fraction 1 leaves nothing to train on. Lower it."),
         (len(opt.mean) != 3 or len(opt.std) != 3 or max(opt.mean) > 1,
          "give --mean and --std 1 or 3 values from 0 to 1."),

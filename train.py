@@ -3,20 +3,22 @@
 Top to bottom: what a run is made of, train_one_epoch with the step, validate, the epochs, how a run is built, main.
 """
 
+import gc
 import sys
 
 from global_utils import parse_cmd_options
 
 if __name__ == "__main__":
     parse_cmd_options(sys.argv[1:])  # Answer --help and refuse bad flags before torch takes seconds to import.
+    gc.set_threshold(100_000)  # Looking for garbage every 700 objects makes those imports a sixth slower.
 
 import dataclasses
 import logging
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 import global_utils
 import utils
@@ -26,19 +28,23 @@ from imtrain.cluster.stopping import StopSignal
 from imtrain.cluster.sync_bn import synced_batch_norm
 from imtrain.data.pipeline.feed import Feed
 from imtrain.data.pipeline.sampler import TrainingSampler
-from imtrain.models.building import ModelFlags, build_model
+from imtrain.models import stages
+from imtrain.models.building import Built, ModelFlags, build_model
 from imtrain.options import summary
 from imtrain.options.assignments import Assignment, assign_runs, trains_all_folds
 from imtrain.options.feeding import build_sampler, open_feed
 from imtrain.options.parsed import Options
-from imtrain.options.plan import Plan, fit_batch, make_plan
+from imtrain.options.plan import Plan, fit_batch, fit_recipe, make_plan
 from imtrain.options.start import Start, read_start
 from imtrain.results import advice, resuming
+from imtrain.results.ending import Ending
 from imtrain.results.folds import begin_fold, summarise_folds
 from imtrain.results.report import write_results
 from imtrain.results.run_folder import BEST, CURVES, DONE, HISTORY, LATEST, LOG, OPTIONS, RunFolder, new_run_dir
-from imtrain.results.scores import OutputTable, Validation, recall_by_class
+from imtrain.results.scores import recall_by_class
 from imtrain.results.split_files import write_split_files, writing_split_files
+from imtrain.results.validation import OutputTable, Validation
+from imtrain.results.wandb_log import WandbLog
 from imtrain.system import settings
 from imtrain.system.errors import DataFailure, Stopped, UserError, run_command
 from imtrain.system.files import strict_json, write_text
@@ -46,7 +52,7 @@ from imtrain.training.compiling import KernelFlags, tuned_kernels
 from imtrain.training.distillation import Distillation, DistillationFlags
 from imtrain.training.ema import EMA
 from imtrain.training.objective import AroundTheModel, Objective
-from imtrain.training.optimizers import OptimizerFlags, get_optimizer
+from imtrain.training.optimizers import OptimizerFlags, get_optimizer, named_as_undecayed
 from imtrain.training.precision import LossScale, Precision, over_fp32_weights
 from imtrain.training.progress import EpochClock, Progress
 from imtrain.training.rehearsal import Rehearsal
@@ -123,7 +129,9 @@ def train_one_epoch(run: Run, training: Training) -> None:
         due = confer(run, training, before)
 
         progress.lr = training.scheduler.get_lr()
-        failed = training.updater.step(progress.lr)
+        # A few leftover images would otherwise move the weights as far as a whole batch does.
+        share = training.sampler.fullness(update) if run.plan.first_format > 1 else 1
+        failed = training.updater.step(progress.lr * share)
         training.statistics.undo_if(failed, before)
         if training.ema:
             training.ema.update()
@@ -175,14 +183,14 @@ def after_update(run: Run, training: Training, due: Due, clock: EpochClock, is_l
         saver.save([LATEST])
 
 
-def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None = None) -> Validation:
-    """Score the model, and its average if there is one, on every validation image once."""
-    scored = [(model.eval(), precision)]
+def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None = None, name: str = "val") -> Validation:
+    """Score the model, and its average if there is one, on every image of a split once."""
+    split, scored = run.plan.data.splits[name], [(model.eval(), precision)]
     if ema:
         scored.append((ema.module, Precision(over_fp32_weights(precision.name), precision.device)))
-    tables = [OutputTable(len(run.plan.data.val), run.cluster.device, utils.accuracy) for _ in scored]
+    tables = [OutputTable(split, run.cluster.device, utils.accuracy) for _ in scored]
 
-    for batch in run.feed.validation():
+    for batch in run.feed.validation(name):
         for (module, own_precision), table in zip(scored, tables, strict=True):
             if len(batch.indices):
                 table.add(batch.indices, batch.labels, own_precision.logits(module, batch.images))
@@ -194,62 +202,78 @@ def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None =
 
     outputs = [table.gather(run.cluster) for table in tables]
     if not len(outputs[0].indices):
-        raise DataFailure(f"no validation image can be read. {run.feed.unreadable.list_file} says why.")
-    return Validation.of(run.plan.data.val, *outputs)
+        raise DataFailure(f"no image in {split.root} can be read. {run.feed.unreadable.list_file} says why.")
+    return Validation.of(split, *outputs)
 
 
-def validate_against_best(run: Run, training: Training) -> Validation:
-    """Two scores can be compared only on the same images. If these have changed, best.pth is scored again too."""
-    progress = training.progress
-    validation = validate(run, training.objective.model, run.plan.precision, training.ema)
-    if progress.best_scores and progress.best_scored_on != validation.scored_on:
-        if best := training.saver.read_best():
-            precision = Precision(best.precision, run.cluster.device)
-            again = validate(run, ready_to_score(best, run.opt.arch, precision, run.opt.val_image_size), precision)
-            log.info("%s, on the validation images as they are now: %s", BEST, again.describe())
-        progress.best_scores = again.scores if best else {}
-    return validation
+def score_best(run: Run, training: Training, name: str = "val") -> Validation | None:
+    best = training.saver.read_best()
+    if best is None:
+        return None
+    precision = Precision(best.precision, run.cluster.device)
+    return validate(run, ready_to_score(best, run.opt.arch, precision, run.opt.val_image_size), precision, name=name)
 
 
-def log_epoch(run: Run, training: Training, validation: Validation, val_seconds: float) -> None:
+def log_epoch(run: Run, training: Training, validation: Validation | None, val_seconds: float) -> None:
     progress, means = training.progress, training.metric.read()
-    values = {"lr": progress.lr, "train_loss": means.pop("loss"), "train_top1": means.pop("top1")}
-    values |= validation.val_columns()
-    values |= {
+    values = {
+        "lr": progress.lr,
+        "train_loss": means.pop("loss"),
+        "train_top1": means.pop("top1"),
         "train_time": progress.seconds,
-        "val_time": val_seconds,
         "images_per_s": progress.position / progress.seconds,
         "data_wait": progress.data_wait,
-        "val_skipped": validation.skipped,
         "skipped_updates": int(training.updater.skipped_updates),
+        **means,
     }
+    if validation:
+        values |= validation.ema.named("ema") if validation.ema else {}
+        values |= validation.named("val") | {"val_time": val_seconds, "val_skipped": validation.skipped}
     row_before = training.logger.last_row
-    training.log(utils.Step("epoch", progress.epoch), values | means | validation.ema_columns())
-    training.log(utils.Step("class_top1", progress.epoch), recall_by_class(validation.outputs, run.plan.data.classes))
+    training.log(utils.Step("epoch", progress.epoch), values)
+    if validation:
+        training.log(
+            utils.Step("class_top1", progress.epoch), recall_by_class(validation.outputs, run.plan.data.classes)
+        )
     if run.cluster.is_main:
         advice.after_epoch(values, row_before, training.updater.scale.is_dynamic)
 
 
-def train_epochs(run: Run, training: Training) -> Validation:
-    """To the end of the run. Returns the last model's validation."""
-    opt, progress = run.opt, training.progress
-    validation = None
+def train_epochs(run: Run, training: Training) -> Ending:
+    opt, progress, model = run.opt, training.progress, training.objective.model
+    last = best = None
     while progress.epoch < opt.epochs:
         if opt.early_stop and progress.epochs_without_gain >= opt.early_stop:
             log.info("Stopping early: %d epochs brought no better score.", progress.epochs_without_gain)
             break
         train_one_epoch(run, training)
-        started = time.perf_counter()
-        validation = validate_against_best(run, training)
-        log_epoch(run, training, validation, time.perf_counter() - started)
+        started, names, last = time.perf_counter(), [], None
+        if (opt.epochs - 1 - progress.epoch) % opt.val_freq == 0:
+            last = validate(run, model, run.plan.precision, training.ema)
+            # Two scores can be compared only on the same images.
+            if progress.best_scores and progress.best_scored_on != last.scored_on:
+                best = score_best(run, training)
+                progress.best_scores = best.scores if best else {}
+                log.info("%s, on the validation images as they are now: %s", BEST, best.describe() if best else "gone")
+            if progress.note_scores(last.better(opt.best_metric).scores, last.scored_on, opt.best_metric):
+                best, names = last.better(opt.best_metric), [BEST]
+        log_epoch(run, training, last, time.perf_counter() - started)
         training.metric.reset()
+        progress.next_epoch()
 
-        names = [BEST] if progress.finish_epoch(validation.better_scores, validation.scored_on) else []
         if progress.epoch % opt.save_freq == 0:
             names.append(run.folder.numbered_name(progress.epoch))
-        # latest.pth comes last: if a kill comes between the files, the epoch's end is done again.
-        training.saver.save([*names, LATEST], validation.ema_is_better)
-    return validation or validate_against_best(run, training)  # A resume may find no epoch left.
+        if last or names or training.saver.minutes_unsaved() > 1:
+            # latest.pth comes last: if a kill comes between the files, the epoch's end is done again.
+            training.saver.save([*names, LATEST], ema_is_best=last is not None and best is last.ema)
+
+    # After a resume, there may have been no epoch left, or no better one.
+    last = last or validate(run, model, run.plan.precision, training.ema)
+    best = best or score_best(run, training)
+    test = score_best(run, training, "test") if run.plan.data.test else None
+    if test:
+        log.info("%s on the test split: %s", BEST, test.describe())
+    return Ending(last, best, progress.best_epoch, test, training.logger.rows)
 
 
 # Building a run
@@ -260,7 +284,7 @@ def model_sizes(opt: Options) -> list[int]:
     return [global_utils.training_size(opt, 0), opt.input_image_size]
 
 
-def starting_model(plan: Plan, start: Start) -> nn.Module:
+def starting_model(plan: Plan, start: Start) -> Built:
     opt = plan.opt
     settings.seed_everything(plan.assignment.seed, plan.cluster.device)
     sizes = [*model_sizes(opt), opt.val_image_size]
@@ -269,12 +293,27 @@ def starting_model(plan: Plan, start: Start) -> nn.Module:
 
 def build_objective(plan: Plan, start: Start, model: nn.Module) -> Objective:
     opt, device = plan.opt, plan.cluster.device
+    frozen_norms = stages.freeze(model, opt.num_classes, opt.freeze)
     distillation = None
     if global_utils.has_teacher(opt):
         teacher = Teacher(opt.record(TeacherFlags), start.teacher, plan.describe(), model_sizes(opt), device)
         distillation = Distillation(model, teacher, opt.record(DistillationFlags))
         plan.precision.convert(teacher.model)
-    return Objective(model, utils.build_label_loss(opt), distillation).to(device)
+    label_loss = utils.build_label_loss(opt, plan.data.train.counts())
+    return Objective(model, label_loss, distillation, frozen_norms).to(device)
+
+
+def build_updater(plan: Plan, objective: Objective, masters: dict[Tensor, Tensor]) -> Updater:
+    opt = plan.opt
+    scales = stages.rate_scales(objective.model, opt.num_classes, opt.layer_decay, opt.head_lr_scale)
+
+    def lr_scale(name: str) -> float:
+        return scales.get(name.removeprefix("model."), 1)
+
+    undecayed = named_as_undecayed(objective) if plan.first_format > 1 else set()
+    optimizer = get_optimizer(objective, opt.record(OptimizerFlags), masters, lr_scale, undecayed)
+    scale = LossScale(opt.apex_loss_scale, plan.precision)
+    return Updater(objective, optimizer, masters, scale, opt.grad_clip, opt.grad_clip_mode)
 
 
 def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
@@ -286,8 +325,11 @@ def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
 
 
 def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) -> tuple[Run, Training]:
+    model, has_new_head = starting_model(plan, start)
+    plan = fit_recipe(plan, start, model, has_new_head)
     opt, cluster, precision, folder = plan.opt, plan.cluster, plan.precision, plan.folder
-    model = starting_model(plan, start)
+    if opt.zero_head and not start.resumes:
+        stages.zero_head(model, opt.num_classes)
     ema = EMA(model, opt.ema_decay) if opt.ema else None
     objective = build_objective(plan, start, model)
     masters = precision.convert(objective)
@@ -295,17 +337,16 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     rehearsal = Rehearsal(objective, precision, global_utils.loaded_size(opt, size), size)
     if opt.auto_batch_size:
         plan = fit_batch(plan, start.resumed, rehearsal.largest_batch, global_utils.smart_round)
+        plan = fit_recipe(plan, start, model, has_new_head)  # The rate follows the batch.
         opt = plan.opt
     replica = rehearsal.replicate(cluster, opt.fp16_allreduce)
-    optimizer = get_optimizer(objective, opt.record(OptimizerFlags), masters)
-    scale = LossScale(opt.apex_loss_scale, precision)
-    updater = Updater(objective, optimizer, masters, scale, opt.grad_clip, opt.grad_clip_mode)
+    updater = build_updater(plan, objective, masters)
     scheduler = global_utils.build_scheduler(opt, len(plan.data.train), cluster.size)
     run = open_run(plan, stop, held)
 
     progress = Progress(opt.start_epoch)
     metric = utils.Metric(["loss", "top1"], cluster)
-    meter = utils.ProgressMeter(progress, opt.epochs, len(plan.data.train))
+    meter = utils.ProgressMeter(progress, opt.epochs, len(plan.data.train), opt.num_classes)
     logger = utils.Logger(folder / HISTORY if cluster.is_main else None)
     curves = utils.TBLog(folder / CURVES if cluster.is_main else None)
     trackers: list[utils.Tracker] = [meter, logger, curves] if cluster.is_main else []
@@ -320,6 +361,8 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     else:  # An earlier start may have logged without ever saving.
         logger.clear()
         curves.clear()
+    if opt.wandb and cluster.is_main:
+        trackers.append(held.enter_context(closing(WandbLog(opt.wandb, folder.path, saver.run_id, plan.settled()))))
     return run, Training(
         objective=objective,
         replica=replica,
@@ -349,54 +392,51 @@ def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: Exit
     start = read_start(assignment.asked, cluster)
     run, training = build_training(make_plan(assignment, start, cluster), start, stop, held)
     del start  # It holds a whole checkpoint.
-    opt, progress = run.opt, training.progress
+    opt, plan, progress = run.opt, run.plan, training.progress
     if cluster.is_main:
         (folder / DONE).unlink(missing_ok=True)
-        write_text(folder / OPTIONS, run.plan.yaml())
-        held.enter_context(writing_split_files(folder, run.plan.data, opt.data_dir))
-    summary.log_training(run.plan, training.objective.model)
+        write_text(folder / OPTIONS, plan.yaml())
+        held.enter_context(writing_split_files(folder, plan.data, opt.data_dir))
+    summary.log_training(plan, training.objective.model)
 
     held.enter_context(tuned_kernels(opt.record(KernelFlags), training.objective, run.feed, training.sampler, cluster))
     stop.has_work_to_save = True
     try:
         with training.meter.running(may_show_bar=stop.world.is_main):
-            validation = train_epochs(run, training)
+            ending = train_epochs(run, training)
     except (Stopped, DataFailure):
         if progress.updates:
             training.saver.save_now()
         if progress.updates and cluster.is_main:
             advice.after_stop(progress.place, assignment.top_dir, opt.auto_resume)
         raise
-    training.saver.writer.wait()
 
-    result = validation.result() | {
-        "best_top1": progress.best_scores.get("top1", -1),
-        "best_epoch": progress.best_epoch,
-    }
     if cluster.is_main:
-        write_results(folder, opt.arch, result, training.logger.rows, validation.outputs, run.plan.data.val)
-        done = resuming.done_record(result, progress.epoch, asked, run.plan.data.history.draw)
+        training.saver.writer.wait()
+        write_results(folder, ending, plan.settled(), opt.given)
+        done = resuming.done_record(
+            ending.result(), progress.epoch, asked, plan.chosen_values(), plan.data.history.draw
+        )
         global_utils.save_pyobj(folder / DONE, done)
-        advice.after_training(folder, opt.arch, result)
-    return result
+        advice.after_training(folder, opt.arch, ending.shown, opt.best_metric, progress.best_epoch)
+    return ending.result()
 
 
 def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
     start = read_start(assignment.asked, cluster)
     plan = make_plan(assignment, start, cluster)
-    model = starting_model(plan, start)
+    model = starting_model(plan, start).model
     plan.precision.convert(model)
     validation = validate(open_run(plan, stop, held), model, plan.precision)
-    result = validation.result()
+    ending = Ending(validation, is_on_training_images=plan.data.scores_training)
     log.info("%s", validation.describe())
     if plan.data.scores_training:
-        result["split"] = "train"
         log.info("These are the training images. The weights have seen them, so this says nothing about new ones.")
     if cluster.is_main:
-        write_results(plan.folder, plan.opt.arch, result, [], validation.outputs, plan.data.val)
+        write_results(plan.folder, ending, plan.settled(), plan.opt.given)
         write_text(plan.folder / OPTIONS, plan.yaml())
         write_split_files(plan.folder, plan.data, plan.opt.data_dir)
-    return result
+    return ending.result()
 
 
 def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
@@ -407,7 +447,7 @@ def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held
         if epoch == opt.start_epoch:
             feed.save_first_batch(sampler.updates(epoch), size, epoch, plan.folder / "batch.png")
         rate = feed.rate(sampler.updates(epoch), size, epoch)
-        log.info("epoch %d: the loader made %s images/s", epoch, f"{rate:,.0f}")
+        log.info("epoch %d: the loader made %s images/s", epoch + 1, f"{rate:,.0f}")
     return {}
 
 

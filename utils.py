@@ -166,12 +166,27 @@ class BinaryLoss(LabelSmoothLoss):
         return F.binary_cross_entropy_with_logits(logits, rows, reduction="none").mean(1)
 
 
-def build_label_loss(opt: Options) -> nn.Module:
+class ClassWeighted(nn.Module):
+    """Weighs each image's loss so that all classes count equally. Over an epoch, the weights have a mean of 1."""
+
+    weights: Tensor
+
+    def __init__(self, loss: nn.Module, counts: np.ndarray) -> None:
+        super().__init__()
+        self.loss = loss
+        weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(1, counts))
+        self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32), persistent=False)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        weights = (target * self.weights).sum(1) if target.ndim == 2 else self.weights[target]
+        return weights * self.loss(logits, target)
+
+
+def build_label_loss(opt: Options, class_counts: np.ndarray) -> nn.Module:
     """From logits and targets to a loss for each image."""
     smoothing = opt.label_smoothing_eps if opt.label_smoothing else 0
-    if opt.bce_loss:
-        return BinaryLoss(smoothing, "none", opt.bce_target_thresh)
-    return LabelSmoothLoss(smoothing, "none")
+    loss = BinaryLoss(smoothing, "none", opt.bce_target_thresh) if opt.bce_loss else LabelSmoothLoss(smoothing, "none")
+    return ClassWeighted(loss, class_counts) if opt.class_weights else loss
 
 
 # Writing down
@@ -195,7 +210,8 @@ class ProgressMeter:
 
     REFRESH_SECONDS = 0.5
 
-    def __init__(self, progress: Progress, epochs: int, epoch_size: int) -> None:
+    def __init__(self, progress: Progress, epochs: int, epoch_size: int, classes: int) -> None:
+        self.epochs, self.classes = epochs, classes
         self.progress, self.epoch_size, self.total = progress, epoch_size, epochs * epoch_size
         self.rate = AverageMeter("img/s")
         self.bar = tqdm(disable=True)
@@ -206,6 +222,11 @@ class ProgressMeter:
     def done(self) -> int:
         """The images of the whole run so far."""
         return self.progress.epoch * self.epoch_size + self.progress.position
+
+    @property
+    def epoch(self) -> str:
+        """As people count. The files count from 0."""
+        return f"epoch {self.progress.epoch + 1}/{self.epochs}"
 
     def _start_clocks(self) -> None:
         self.started_at, self.done_at_start = time.perf_counter(), self.done
@@ -236,29 +257,25 @@ class ProgressMeter:
         left = tqdm.format_interval((self.total - self.done) * seconds_per_image)
         self.figures = f"loss {means['loss']:.3f}  top1 {means['top1']:.1f}  {self.rate.val:,.0f} img/s  {left} left"
         self.bar.n = self.done
-        self.bar.set_description_str(f"epoch {self.progress.epoch}  {self.figures}")
+        self.bar.set_description_str(f"{self.epoch}  {self.figures}")
 
     def log(self, step: Step, values: dict[str, float]) -> None:
         progress = self.progress
         added = "".join(f"  {name} {values[name]:.4g}" for name in added_names(values))
         if step.series == "update":
-            place = f"epoch {progress.epoch} [{progress.position}/{self.epoch_size}]"
+            place = f"{self.epoch} [{progress.position}/{self.epoch_size}]"
             line = f"{place}  lr {values['lr']:.3g}{added}  data wait {progress.data_wait:.0%}  {self.figures}"
             log.log(logging.INFO if self.bar.disable else logging.DEBUG, "%s", line)
         elif step.series == "epoch":
-            scores = describe_scores(values, "val_")
+            line = f"{self.epoch} done: train loss {values['train_loss']:.4f}{added}"
+            if "val_loss" in values:
+                line += (
+                    f"  val {describe_scores(values, self.classes, 'val_')}{describe_skipped(values['val_skipped'])}"
+                )
             if "ema_top1" in values:
-                scores += f"  ema_top1 {values['ema_top1']:.2f}"
-            scores += describe_skipped(values["val_skipped"])
+                line += f"  ema_top1 {values['ema_top1']:.2f}"
             speed = f"{values['images_per_s']:,.0f} img/s, data wait {values['data_wait']:.0%}"
-            log.info(
-                "epoch %d done: train loss %.4f%s  val %s  (%s)",
-                step.number,
-                values["train_loss"],
-                added,
-                scores,
-                speed,
-            )
+            log.info("%s  (%s)", line, speed)
 
 
 class Logger:

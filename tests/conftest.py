@@ -60,4 +60,4 @@ def start(tmp_path):
     torch.manual_seed(1)
     model = Net(3)
     torch.save(model.state_dict(), tmp_path / "start.pth")
-    return model, ["--load_parameters_from", tmp_path / "start.pth"]
+    return model, ["--load_parameters_from", tmp_path / "start.pth", "--recipe", "scratch"]

@@ -35,7 +35,7 @@ needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real images i
 
 # Forking from a server that has imported torch saves seconds for each run.
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["train", "timm", "torchvision", "torch._dynamo", "helpers"])
+SERVER.set_forkserver_preload(["train", "timm", "torchvision", "torch._dynamo", "matplotlib.figure", "helpers"])
 
 
 def make_images(folder, per_class, seed=0, classes=COLOURS, size=(40, 32)):
@@ -73,7 +73,7 @@ class Finished:
 
     def column(self, name):
         with open(self.folder / "log.csv") as file:
-            return [float(row[name]) for row in csv.DictReader(file)]
+            return [float(row[name]) for row in csv.DictReader(file) if row[name]]
 
 
 def _command(module, argv, env, log, prepare):

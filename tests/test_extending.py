@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, Copy, difference, events, inputs_seen, make_images, torchvision_batch, train
+from helpers import ROOT, Copy, difference, inputs_seen, make_images, torchvision_batch, train
 
 import imtrain
 
@@ -50,16 +50,16 @@ def test_a_score(follow, base, tmp_path, out):
     near = {"a": (100, 100, 100), "b": (130, 100, 100), "c": (100, 130, 100)}
     data = make_images(tmp_path / "data/train", 12, classes=near).parent
     make_images(data / "val", 10, seed=1, classes=near)
-    copy, flags = follow("A score"), [*base, "--data_dir", data, "--epochs", 8, "--lr", 0.3]
+    copy = follow("A score")
+    flags = [*base, "--data_dir", data, "--epochs", 8, "--lr", 0.3, "--best_metric", "worst_recall"]
     run = copy.train(out, *flags)
     files = sorted(data.glob("val/*/*"))
     guesses = imtrain.load(out / "latest.pth", run.options["arch"]).predict(files).argmax(1).view(3, 10)
     assert run.result["worst_recall"] == min(10 * (guesses[label] == label).sum().item() for label in range(3))
-    # With a class that is never found, no epoch is better than the first, although top-1 rises.
-    make_images(data / "train", 1, seed=2, classes={"d": (255, 0, 255)})
-    make_images(data / "val", 1, seed=3, classes={"d": (0, 255, 0)})
-    run = copy.train(tmp_path / "hopeless", *flags, env=events(*(f"eval:{n}:worse:0" for n in (1, 2, 3))))
-    assert run.result["best_epoch"] == 0 and max(run.column("val_top1")) > run.result["best_top1"]
+    merits = [
+        (recall, -loss) for recall, loss in zip(run.column("val_worst_recall"), run.column("val_loss"), strict=True)
+    ]
+    assert run.result["best_epoch"] == merits.index(max(merits)) and "Best worst_recall" in run.output
 
 
 def test_a_kind_of_data(follow, base, data, tmp_path, out):
@@ -86,7 +86,7 @@ def test_a_rule_for_rates(follow, base, tmp_path):
     flags = [*base, "--arch", "cifar_resnet20", "--model_kwargs", "width=4", "--batch_size", 45]
     first, plain = train(tmp_path / "first", *flags, "--lr", 0).weights, train(tmp_path / "plain", *flags).weights
     scaled = follow("A rule for rates").train(tmp_path / "scaled", *flags).weights
-    for name, scale in ("fc.weight", 10), ("fc.bias", 10), ("stem.0.0.weight", 1):
+    for name, scale in ("fc.weight", 1), ("stem.0.1.bias", 0.1), ("stem.0.0.weight", 0.1):
         torch.testing.assert_close(scaled[name] - first[name], scale * (plain[name] - first[name]))
 
 
@@ -110,12 +110,12 @@ def test_a_flag(follow, base, out):
 
 def test_a_hugging_face_model(follow, base, data, tmp_path, out):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
     published = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, patch_size=4, **sizes))
     published.save_pretrained(tmp_path / "published")
     copy = follow("A Hugging Face model")
     flags = ["--arch", "hugging_face.py:Classifier", "--model_kwargs", f"name={tmp_path}/published", "--epochs", 4]
-    run = copy.train(out, *base, *flags, "--optimizer", "adamw", "--lr", 0.01)
+    run = copy.train(out, *base, *flags, "--freeze", 1, "--grad_checkpointing", "--optimizer", "adamw", "--lr", 0.01)
     assert run.result["top1"] > 90
     images, labels = torchvision_batch(data / "val")
     model = imtrain.load(out / "latest.pth", f"{copy.root}/hugging_face.py:Classifier")

@@ -5,9 +5,10 @@ import pytest
 import timm.utils
 import torch
 import torch.nn.functional as F
+from sklearn.utils import compute_class_weight
 from timm.loss import BinaryCrossEntropy
 
-from utils import AverageMeter, BinaryLoss, LabelSmoothLoss, Metric, accuracy
+from utils import AverageMeter, BinaryLoss, ClassWeighted, LabelSmoothLoss, Metric, accuracy
 
 
 @pytest.fixture(autouse=True)
@@ -62,3 +63,11 @@ def test_means_go_by_name_whatever_their_order_and_a_missing_one_counts_as_zero(
     resumed.load_state_dict(metric.state_dict())
     resumed.update({"c": torch.tensor(4.0), "b": torch.tensor(2.0)}, 3)
     assert resumed.read() == {"a": 0.25, "b": 4, "c": 3}
+
+
+def test_class_weights_are_scikit_learns_and_weigh_as_torch_does():
+    labels, logits = torch.tensor([0] * 6 + [1] * 3 + [2]), torch.randn(10, 3)
+    weights = torch.tensor(compute_class_weight("balanced", classes=np.arange(3), y=labels.numpy())).float()
+    loss = ClassWeighted(LabelSmoothLoss(reduction="none"), np.bincount(labels))
+    for target in labels, F.one_hot(labels).float():
+        torch.testing.assert_close(loss(logits, target).mean(), F.cross_entropy(logits, labels, weights))

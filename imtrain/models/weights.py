@@ -36,8 +36,11 @@ def _plain_name(name: str) -> str:
     return WRAPPER_PREFIXES.sub("", name)
 
 
-def load_weights(model: nn.Module, weights: Weights, classes: int, may_reset_head: bool) -> None:
-    """Load every weight of the model, except that a head of another size may be left as it was initialised."""
+def load_weights(model: nn.Module, weights: Weights, classes: int, may_reset_head: bool) -> bool:
+    """Load every weight of the model, except that a head of another size may be left as it was initialised.
+
+    Returns whether it was.
+    """
     stored, file, current = weights.state, weights.file, model.state_dict()
     own_name = {_plain_name(name): name for name in current}
     # Files from before torch 0.4.1 lack the count of batches.
@@ -66,3 +69,4 @@ def load_weights(model: nn.Module, weights: Weights, classes: int, may_reset_hea
     if misfits:
         log.info("The head in %s is for another class count, so it was reset: %s", file, ", ".join(misfits))
     model.load_state_dict(current | loaded)
+    return bool(misfits)

@@ -41,6 +41,8 @@ def open_feed(plan: Plan, train_size: int) -> Iterator[Feed]:
             **views,
         }
         views = {name: each.cached(opt.cache, cluster) for name, each in views.items()}
+        if plan.data.test:
+            views["test"] = Views(plan.data.test, preprocessing, preprocessing.val_image_size)
     unreadable = UnreadableFiles(plan.data.splits, cluster, plan.folder / UNREADABLE)
     normaliser = Normaliser(preprocessing, cluster.device, opt.random_erase)
     with contextlib.closing(Loader(views, plan.batching.micro_batch, plan.workers, cluster.device)) as loader:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from imtrain.models.model_files import names_python_file
 from imtrain.options.config import read_config
+from imtrain.options.other_scripts import counterpart
 from imtrain.options.parsed import Options
 from imtrain.system.errors import FlagError, suggestion
 
@@ -48,7 +49,8 @@ class Parser(argparse.ArgumentParser):
         action = known.get(flag)
         if action is None or action.dest == "help":
             names = [other.lstrip("-") for other in known]
-            self.error(f"{source} has the unknown option {name}.{suggestion(name, names)}")
+            hint = counterpart(flag).replace("--", "") or suggestion(name, names)
+            self.error(f"{source} has the unknown option {name}.{hint}")
         if value is None:
             return []
         if action.nargs == 0:
@@ -73,7 +75,10 @@ class Parser(argparse.ArgumentParser):
     def _check_leftovers(self, leftovers: list[str], may_be_for_model: bool) -> None:
         for token in leftovers:
             flag = token.partition("=")[0]
-            nearest = suggestion(flag, self._option_string_actions, NEAR_MISS if may_be_for_model else 0.6)
+            if may_be_for_model:
+                nearest = suggestion(flag, self._option_string_actions, NEAR_MISS)
+            else:
+                nearest = counterpart(flag) or suggestion(flag, self._option_string_actions)
             if not may_be_for_model or (nearest and flag.startswith("--")):
                 self.error(f"unknown flag {flag}.{nearest or ' --help lists them all.'}")
 
@@ -86,7 +91,9 @@ class Parser(argparse.ArgumentParser):
         self._check_leftovers(
             leftovers, any(names_python_file(arch or "") for arch in (found.arch, found.teacher_arch))
         )
-        values: dict[str, Any] = vars(found) | {"model_kwargs": dict(found.model_kwargs or []), "model_argv": leftovers}
+        values: dict[str, Any] = vars(found) | {"model_argv": leftovers}
+        for name in ("model_kwargs", "opt_kwargs"):
+            values[name] = dict(values[name] or [])
         for name in ("mean", "std"):
             if len(values[name]) == 1:
                 values[name] = values[name] * 3

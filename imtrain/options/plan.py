@@ -8,21 +8,25 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from imtrain.cluster.interface import Cluster
 from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.preprocessing import SMALL_IMAGE, Preprocessing
 from imtrain.data.sources.data import Data, pixel_range_of
 from imtrain.data.sources.datasets import DataFlags, TrainedOn, evaluation_data, training_data
 from imtrain.models.architecture import Architecture, check_arch
+from imtrain.options import fine_tuning
 from imtrain.options.assignments import Assignment
 from imtrain.options.batching import Batching, is_batch_open, plan_batching
 from imtrain.options.config import options_yaml
 from imtrain.options.parsed import Options
 from imtrain.options.past import check_same_images, past_of
 from imtrain.options.start import Start, inherit
-from imtrain.results.checkpoint import Checkpoint, Description
+from imtrain.results.checkpoint import FORMAT_VERSION, Checkpoint, Description
 from imtrain.results.resuming import check_resume
 from imtrain.results.run_folder import RunFolder
+from imtrain.results.validation import MAX_PROBABILITIES, keeps_probabilities
 from imtrain.system.errors import UserError
 from imtrain.training.precision import Precision, choose_precision
 
@@ -34,12 +38,16 @@ class Plan:
     assignment: Assignment
     cluster: Cluster
     inherited: Options
-    """The options as asked, with what the weights bring."""
+    """The options as asked, with what the weights bring and the recipe has chosen."""
     data: Data
     architecture: Architecture
     preprocessing: Preprocessing
     precision: Precision
     batching: Batching
+    chosen: tuple[str, ...] = ()
+    """The options whose values are the fine-tuning recipe's."""
+    first_format: int = FORMAT_VERSION
+    """That of the run's first checkpoint. A run that began with format 1 ends by the rules of that time."""
 
     @functools.cached_property
     def opt(self) -> Options:
@@ -67,7 +75,11 @@ class Plan:
             "images": self.data.sizes,
             "micro_batch": self.batching.micro_batch,
             "effective_batch": self.batching.effective_batch,
+            "first_format": self.first_format,
         }
+
+    def chosen_values(self) -> dict[str, Any]:
+        return {name: getattr(self.opt, name) for name in fine_tuning.RECIPE_OPTIONS if name in self.chosen}
 
     def yaml(self) -> str:
         return options_yaml(self.settled(), self.opt.given)
@@ -85,6 +97,7 @@ class Plan:
 
 def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     opt = inherit(assignment.asked, start)
+    opt = opt.replaced(recipe="finetune" if fine_tuning.fine_tunes(opt, start.resumed) else "scratch")
     if not opt.dataloader_testing:
         check_arch(opt.arch)
     preprocessing = _plan_preprocessing(opt)
@@ -93,11 +106,25 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     data = _with_outputs(opt, _read_data(opt, start))
     pixel_range = _plan_pixel_range(opt, data, start)
     data = data.with_pixel_range(pixel_range)
-    preprocessing = dataclasses.replace(preprocessing, pixel_range=list(pixel_range) if pixel_range else None)
+    if opt.best_metric == "auc" and not keeps_probabilities(data.val):
+        raise UserError(
+            f"AUC is computed up to {MAX_PROBABILITIES:,} images times classes. Choose another --best_metric."
+        )
+
+    chosen = {}
+    if opt.recipe == "finetune" and start.resumed:
+        chosen = fine_tuning.kept_from(start.resumed, opt)
+    elif opt.recipe == "finetune":
+        chosen = fine_tuning.chosen_for_data(opt, data, preprocessing.crop, cluster.size)
+    opt = opt.replaced(**chosen)
+    preprocessing = dataclasses.replace(
+        preprocessing, input_image_crop=opt.input_image_crop, pixel_range=list(pixel_range) if pixel_range else None
+    )
     architecture = dataclasses.replace(opt.record(Architecture), num_classes=len(data.classes))
     batching = plan_batching(opt, len(data.val if opt.evaluate_only else data.train), cluster.size)
-    plan = Plan(assignment, cluster, opt, data, architecture, preprocessing, precision, batching)
+    plan = Plan(assignment, cluster, opt, data, architecture, preprocessing, precision, batching, tuple(chosen))
     if start.resumed:
+        plan = dataclasses.replace(plan, first_format=start.resumed.options["first_format"])
         check_resume(start.resumed, plan.describe(), opt.given)
     return plan
 
@@ -106,7 +133,10 @@ def _plan_preprocessing(opt: Options) -> Preprocessing:
     wants_centre = "input_image_crop" in opt.given and opt.input_image_crop < 1
     crop = opt.crop
     if crop == "auto":
-        crop = "pad" if opt.input_image_size <= SMALL_IMAGE and not wants_centre else "resized"
+        wants_resized = wants_centre or "crop_scale" in opt.given or "crop_ratio" in opt.given
+        crop = "pad" if opt.input_image_size <= SMALL_IMAGE and not wants_resized else "resized"
+    elif crop == "pad" and ("crop_scale" in opt.given or "crop_ratio" in opt.given):
+        raise UserError("--crop_scale and --crop_ratio need --crop resized, and the weights have pad. Add that flag.")
     if crop == "pad" and wants_centre:
         raise UserError("--input_image_crop needs --crop resized: with pad, the whole image is evaluated.")
     if (opt.progressive_resize or 0) > opt.input_image_size:
@@ -156,6 +186,17 @@ def _with_outputs(opt: Options, data: Data) -> Data:
             "For ImageNet's WordNet folders, give --dataset imagenet; for other classes, fine-tune first."
         )
     return data.with_outputs(outputs)
+
+
+def fit_recipe(plan: Plan, start: Start, model: nn.Module, has_new_head: bool) -> Plan:
+    """The plan with those choices of the fine-tuning recipe that take the weights."""
+    if plan.opt.recipe != "finetune" or start.resumes:
+        return plan
+    images, batching = len(plan.data.train), plan.batching
+    chosen = fine_tuning.chosen_for_model(plan.opt, model, has_new_head, images, min(images, batching.effective_batch))
+    batching = dataclasses.replace(batching, lr=chosen.get("lr", batching.lr))
+    opt = plan.inherited.replaced(**chosen)
+    return dataclasses.replace(plan, inherited=opt, batching=batching, chosen=(*plan.chosen, *chosen))
 
 
 def fit_batch(

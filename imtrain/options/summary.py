@@ -6,6 +6,7 @@ from torch import nn
 
 from imtrain.data.pipeline.ranges import describe_range
 from imtrain.data.sources.separating import conflicting_labels
+from imtrain.options.fine_tuning import as_flags
 from imtrain.options.plan import Plan
 from imtrain.results.run_folder import LEFT_OUT, LOG
 from imtrain.system.hardware import device_name
@@ -32,7 +33,7 @@ def log_setting(plan: Plan) -> None:
 
 
 def _name_conflicts(plan: Plan) -> None:
-    conflicts = conflicting_labels([*plan.data.all_splits.values(), *(each.images for each in plan.data.left_out)])
+    conflicts = conflicting_labels([*plan.data.splits.values(), *(each.images for each in plan.data.left_out)])
     if conflicts:
         log.warning("Identical files have different labels, in %d cases. %s has them all.", len(conflicts), LOG)
     for number, files in enumerate(conflicts):
@@ -42,6 +43,12 @@ def _name_conflicts(plan: Plan) -> None:
 def log_training(plan: Plan, model: nn.Module) -> None:
     opt, batching = plan.opt, plan.batching
     weights = sum(weight.numel() for weight in model.parameters())
-    log.info("Model: %s, %.2f M weights, %d px", opt.arch, weights / 1e6, opt.input_image_size)
+    frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+    of_them = f" ({frozen / 1e6:.2f} M frozen)" if frozen else ""
+    log.info("Model: %s, %.2f M weights%s, %d px", opt.arch, weights / 1e6, of_them, opt.input_image_size)
+    if plan.chosen:
+        log.info("Chosen for fine-tuning: %s", as_flags(plan.chosen_values()))
+    count = opt.epochs - opt.start_epoch
+    epochs = "1 epoch" if count == 1 else f"{count} epochs"
     batch = f"effective batch {batching.effective_batch} ({batching.micro_batch} at a time on each rank)"
-    log.info("Training: to epoch %d, %s, %s at a peak rate of %.4g", opt.epochs - 1, batch, opt.optimizer, opt.lr)
+    log.info("Training: %s, %s, %s at a peak rate of %.4g", epochs, batch, opt.optimizer, opt.lr)

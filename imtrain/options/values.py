@@ -68,5 +68,11 @@ def finite(text: str) -> float:
     return value
 
 
+def stages(text: str) -> str:
+    if text != "backbone" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give backbone or a number of stages, not {text!r}")
+    return text if text == "backbone" else str(int(text))
+
+
 def loss_scale(text: str) -> str:
     return text if text == "dynamic" else str(positive(text))

@@ -3,14 +3,21 @@
 import logging
 import shlex
 import sys
-from typing import Any
+
+import numpy as np
 
 from imtrain.models.model_files import names_python_file
+from imtrain.results.intervals import wilson_interval
 from imtrain.results.run_folder import BEST, RunFolder
+from imtrain.results.scores import class_scores, format_score
+from imtrain.results.validation import Validation
+from imtrain.system.errors import some_of
 
 log = logging.getLogger("imtrain")
 
 HIGH_DATA_WAIT = 0.2
+HIDDEN_GAP = 10  # Points by which top-1 may lie above the balanced score before it misleads.
+WIDE_INTERVAL = 20
 
 
 def after_epoch(row: dict[str, float], row_before: dict[str, float], expects_skips: bool) -> None:
@@ -27,9 +34,42 @@ def after_stop(place: str, top_dir: str, resumes_by_itself: bool) -> None:
     log.warning("Stopped and saved at %s. To go on, run it again%s.", place, how)
 
 
-def after_training(folder: RunFolder, arch: str, result: dict[str, Any]) -> None:
+def findings(validation: Validation, is_balanced: bool) -> list[str]:
+    """What the headline score hides, and what to try. `is_balanced` is whether training gave classes equal weight."""
+    outputs, scores, classes = validation.outputs, validation.scores, validation.split.classes
+    by_class = class_scores(outputs, len(classes))
+    never = [classes[label] for label in np.flatnonzero((by_class.images > 0) & np.isnan(by_class.precision))]
+    commonest = 100 * by_class.images.max() / validation.count
+    low, high = wilson_interval(scores["top1"], validation.count)
+    for_rare_classes = "Try --class_weights with --best_metric balanced_top1, or add images of the rare classes."
+    if is_balanced:
+        for_rare_classes = "Try more --epochs, or add images of the rare classes."
+
+    found = []
+    if never:
+        found.append(f"These classes were never predicted: {some_of(never)}.")
+    if scores["top1"] - scores["balanced_top1"] > HIDDEN_GAP:
+        found.append(
+            f"Top-1 is {scores['top1']:.1f} only because common classes count more. "
+            f"With classes counted equally, it is {scores['balanced_top1']:.1f}."
+        )
+    if scores["top1"] <= commonest < 100:
+        found.append(f"Always guessing the commonest class would score {commonest:.1f}, which is no worse.")
+        found.append("Try --pretrained, more --epochs or a lower rate, and check the labels.")
+    elif found:
+        found.append(for_rare_classes)
+    if high - low > WIDE_INTERVAL:
+        found.append(
+            f"On {validation.count} images, top-1 is known only to lie between {low:.0f} and {high:.0f}. "
+            "For a surer score, add validation images or use --num_cv_folds 5."
+        )
+    return found
+
+
+def after_training(folder: RunFolder, arch: str, best: Validation, best_metric: str, best_epoch: int) -> None:
     command = [sys.executable, "-m", "imtrain.predict", str(folder / BEST), "IMAGES"]
     if names_python_file(arch):
         command += ["--arch", arch]
-    log.info("Best top1 %.2f, in epoch %d. Next, try:", result["best_top1"], result["best_epoch"])
+    score = format_score(best_metric, best.scores[best_metric])
+    log.info("Best %s %s, in epoch %d. Next, try:", best_metric, score, best_epoch + 1)
     log.info("  %s", shlex.join(command))

@@ -1,57 +1,73 @@
-"""The report's curves, as inline SVG. Every column of log.csv that is not a timing or a count gets one."""
+"""The report's curves. Every column of log.csv that is not a timing or a count gets one."""
 
-import itertools
+import io
 import math
-from collections.abc import Sequence
-from html import escape
-
-import numpy as np
+from typing import Any
 
 from imtrain.results.columns import BOOKKEEPING, split_column
+from imtrain.system.arithmetic import divide_up
 
-COLOURS = ("#1f66c1", "#d9620f", "#2a8a4a", "#8a4fbf", "#b3261e", "#59636e")
-TITLES = {"loss": "Loss", "top1": "Top-1 (%)", "top5": "Top-5 (%)", "lr": "Learning rate"}
+TITLES = {
+    "loss": "Loss",
+    "top1": "Top-1 (%)",
+    "top5": "Top-5 (%)",
+    "balanced_top1": "Balanced top-1 (%)",
+    "macro_f1": "Macro F1 (%)",
+    "auc": "AUC (%)",
+    "lr": "Learning rate",
+}
+CHARTS_IN_A_ROW, CHART_INCHES = 3, (3.8, 2.6)
+MARKED_POINTS = 30  # Longer curves are plain lines.
+STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9, "axes.formatter.useoffset": False}
 
 History = list[dict[str, float]]
 
 
-def draw_charts(history: History) -> str:
-    """One chart for each measure, with a curve for training, validation and the averaged weights."""
-    groups: dict[str, list[str]] = {title: [] for title in TITLES.values()}
-    for column in dict.fromkeys(name for row in history for name in row if name not in BOOKKEEPING):
+def _charts(history: History, left_out: list[str]) -> dict[str, list[str]]:
+    """The columns of each chart: one measure, for training, validation and the averaged weights."""
+    charts: dict[str, list[str]] = {title: [] for title in TITLES.values()}
+    for column in dict.fromkeys(name for row in history for name, value in row.items() if math.isfinite(value)):
         _, measure = split_column(column)
-        title = "Loss terms" if measure.endswith("_loss") else TITLES.get(measure, measure)
-        groups.setdefault(title, []).append(column)
-    return "".join(_chart(title, columns, history) for title, columns in groups.items())
+        if column not in BOOKKEEPING and measure not in left_out:
+            title = "Loss terms" if measure.endswith("_loss") else TITLES.get(measure, measure)
+            charts.setdefault(title, []).append(column)
+    return {title: columns for title, columns in charts.items() if columns}
 
 
-def _chart(title: str, columns: Sequence[str], history: History) -> str:
-    curves = {c: [(r["epoch"], r[c]) for r in history if math.isfinite(r.get(c, math.nan))] for c in columns}
-    curves = {name: points for name, points in curves.items() if points}
-    if not curves:
-        return ""
-    epochs, values = zip(*(point for points in curves.values() for point in points), strict=True)
-    first, last, low, high = min(epochs), max(epochs), min(0, *values), max(0, *values)
+def _draw(axes: Any, columns: list[str], history: History, best_epoch: int) -> None:
+    from matplotlib.ticker import MaxNLocator
 
-    def x(epoch: float) -> float:
-        return round(52 + 278 * (epoch - first) / (last - first or 1), 1)
+    for column in columns:
+        rows = [row for row in history if column in row]
+        marker = "o" if len(rows) <= MARKED_POINTS else ""
+        colour = {"train": "C0", "val": "C1", "ema": "C2"}.get(split_column(column)[0] or "")
+        epochs, values = [row["epoch"] + 1 for row in rows], [row[column] for row in rows]
+        axes.plot(epochs, values, marker=marker, markersize=3, color=colour, label=column)
+    axes.axvline(best_epoch + 1, color="grey", linestyle="--", linewidth=1, label="best.pth")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    axes.set_xlabel("epoch")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e4e7eb")
+    axes.legend(frameon=False, fontsize=8)
 
-    def y(value: float) -> float:
-        return round(180 - 170 * (value - low) / (high - low or 1), 1)
 
-    parts = [
-        f'<path d="M52 {y(v)}H330" stroke="#e4e7eb"/><text x="46" y="{y(v) + 4}" text-anchor="end">{v:.3g}</text>'
-        for v in np.unique(np.linspace(low, high, 5))
-    ]
-    ticks = np.unique(np.linspace(first, last, 6).round())
-    parts += [f'<text x="{x(epoch)}" y="196" text-anchor="middle">{epoch:.0f}</text>' for epoch in ticks]
-    parts.append('<text x="190" y="211" text-anchor="middle">epoch</text>')
-    legend = ""
-    for colour, (name, points) in zip(itertools.cycle(COLOURS), curves.items(), strict=False):
-        path = " ".join(f"{x(epoch)},{y(value)}" for epoch, value in points)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        last_epoch, last_value = points[-1]
-        parts.append(f'<circle cx="{x(last_epoch)}" cy="{y(last_value)}" r="3" fill="{colour}"/>')
-        legend += f' <span style="color:{colour}">{escape(name)}</span>'
-    drawing = f'<svg width="340" height="216">{"".join(parts)}</svg>'
-    return f"<figure><div>{escape(title)}</div><small>{legend}</small><br>{drawing}</figure>"
+def draw_charts(history: History, best_epoch: int, left_out: list[str]) -> str:
+    """As one inline SVG, with epochs counted from 1."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    charts = _charts(history, left_out)
+    rows, (width, height) = divide_up(len(charts), CHARTS_IN_A_ROW), CHART_INCHES
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((CHARTS_IN_A_ROW * width, rows * height))
+        # Fixed margins, as laying the figure out by its texts takes as long again as drawing it.
+        figure.subplots_adjust(left=0.06, right=0.99, bottom=0.2 / rows, top=1 - 0.12 / rows, wspace=0.25, hspace=0.5)
+        for number, (title, columns) in enumerate(charts.items(), 1):
+            axes = figure.add_subplot(rows, CHARTS_IN_A_ROW, number)
+            axes.set_title(title, loc="left", y=1)
+            _draw(axes, columns, history, best_epoch)
+        figure.savefig(
+            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    return svg.getvalue()[svg.getvalue().index("<svg") :]

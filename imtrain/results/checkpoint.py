@@ -114,8 +114,9 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     updater = training["updater"] = dict(training["updater"])
     updater["failures_in_a_row"], updater["skipped_updates"] = updater.pop("failures")
     training["logger"] = {"table": history_table(training["logger"]["rows"])}
+    options = content["options"] | {"first_format": 1}
     training["unreadable"] = {}  # They are named again if they fail again.
-    return content | {"training": training, "history": None, "names_hash": content["held_out_of"]}
+    return content | {"training": training, "history": None, "options": options, "names_hash": content["held_out_of"]}
 
 
 class WeightsFile(NamedTuple):

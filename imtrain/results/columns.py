@@ -6,7 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from imtrain.system.files import csv_text
 
-OWNERS = ("train", "val", "ema")
+OWNERS = ("train", "val", "ema", "test")
+FIRST_COLUMNS = (
+    *("epoch", "lr", "train_loss", "train_top1", "val_loss", "val_top1", "val_top5", "train_time", "val_time"),
+    *("images_per_s", "data_wait", "val_skipped", "skipped_updates"),
+)
 BOOKKEEPING = ("epoch", "train_time", "val_time", "images_per_s", "data_wait", "val_skipped", "skipped_updates")
 
 
@@ -33,7 +37,7 @@ def history_line(row: dict[str, float], columns: Sequence[str]) -> str:
 
 
 def history_table(rows: Sequence[dict[str, float]]) -> str:
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+    columns = list(dict.fromkeys([*FIRST_COLUMNS, *(name for row in rows for name in row)]))
     return csv_text([columns]) + "".join(history_line(row, columns) for row in rows) if rows else ""
 
 

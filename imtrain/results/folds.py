@@ -10,6 +10,7 @@ from typing import Any
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
 from imtrain.results.resuming import changed_options, describe_changes
 from imtrain.results.run_folder import DONE, LATEST, RESULT, RunFolder, fold_name
+from imtrain.results.scores import SCORES
 from imtrain.system.errors import UserError
 from imtrain.system.files import write_json
 
@@ -61,8 +62,12 @@ def summarise_folds(top_dir: str, count: int, read_done: ReadDone) -> dict[str, 
         raise UserError(f"the folds in {top_dir} were drawn from different images. Train them anew in another folder.")
     results = [json.loads((fold / RESULT).read_bytes()) for fold in folds]
     # The last epoch's scores: each fold's best epoch is chosen by that fold, which flatters it.
-    scores = [result["top1"] for result in results]
-    summary = {"top1": statistics.mean(scores), "top1_std": statistics.stdev(scores), "folds": results}
+    summary: dict[str, Any] = {}
+    for name in SCORES:
+        scores = [result.get(name) for result in results]
+        if None not in scores:
+            summary |= {name: statistics.mean(scores), f"{name}_std": statistics.stdev(scores)}
+    summary["folds"] = results
     write_json(Path(top_dir, RESULT), summary)
     log.info("%d folds: top1 %.2f +- %.2f", count, summary["top1"], summary["top1_std"])
     return summary

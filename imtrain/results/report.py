@@ -1,11 +1,11 @@
-"""report.html: one self-contained page of curves, per-class scores, confusions and the worst mistakes."""
+"""report.html: one self-contained page of a model's scores, curves, confusions, worst mistakes and options."""
 
 import base64
 import contextlib
 import io
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,13 @@ import numpy as np
 from imtrain.data.pipeline.decode import Unreadable, to_pillow, whole
 from imtrain.data.pipeline.preprocessing import strongest_shrink
 from imtrain.data.sources.split import Split
-from imtrain.results.charts import History, draw_charts
+from imtrain.results import advice
+from imtrain.results.charts import draw_charts
+from imtrain.results.ending import Ending
+from imtrain.results.intervals import interval
 from imtrain.results.run_folder import REPORT, RESULT, RunFolder
-from imtrain.results.scores import SCORES, Outputs, class_scores, format_score
+from imtrain.results.scores import SCORES, Outputs, class_scores, format_score, telling_scores
+from imtrain.results.validation import Validation
 from imtrain.system.files import write_json, write_text
 
 log = logging.getLogger("imtrain")
@@ -37,7 +41,8 @@ td.name, th.name { text-align: left; max-width: 24em; overflow-wrap: anywhere }
 thead th { position: sticky; top: 0; background: white }
 .matrix td { text-align: center; padding: .4em .5em; min-width: 1.6em }
 .matrix thead th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; max-height: 10em; position: static }
-figure { margin: 0 } svg text { font-size: 11px; fill: #59636e }
+figure { margin: 0 } svg { max-width: 100%; height: auto }
+.note { background: #fff6dd; padding: .6em 1em } code { overflow-wrap: anywhere }
 .mistake { width: 160px; font-size: 13px; overflow-wrap: anywhere }
 .mistake img { width: 160px; height: 160px; object-fit: contain; background: #f3f4f6 }
 """
@@ -116,40 +121,74 @@ def _readable(classes: list[str]) -> list[str]:
     return [f"{words[name].split(',')[0]} ({name})" if name in words else name for name in classes]  # type: ignore
 
 
-def _headline(result: dict[str, Any]) -> str:
-    figures = {name: format_score(name, result[name]) for name in SCORES}
-    figures |= {"images": f"{result['count']:,}", "skipped as unreadable": f"{result['skipped']:,}"}
-    if "best_top1" in result:
-        figures[f"top1 of best.pth (epoch {result['best_epoch']})"] = format_score("top1", result["best_top1"])
+def _scores(validation: Validation, best_metric: str) -> str:
+    figures = []
+    for name in telling_scores(len(validation.split.classes)):
+        if name == "loss" or not math.isnan(validation.scores[name]):
+            bounds = interval(name, validation.outputs) if name in ("top1", best_metric) else None
+            note = f"<br><small>95%: {' to '.join(format_score(name, x) for x in bounds)}</small>" if bounds else ""
+            figures.append(f"<b>{format_score(name, validation.scores[name])}</b>{escape(name)}{note}")
+    figures.append(f"<b>{validation.count:,}</b>images")
+    if validation.skipped:
+        figures.append(f"<b>{validation.skipped:,}</b>skipped as unreadable")
+    return '<div class="row">' + "".join(f"<div>{figure}</div>" for figure in figures) + "</div>"
+
+
+def _subject(ending: Ending, best_metric: str) -> str:
+    if ending.is_on_training_images:
+        return "<b>These are the training images, which the weights have seen.</b>"
+    if not ending.best:
+        return "Scores on the validation images."
+    epochs = int(ending.history[-1]["epoch"]) + 1
     return (
-        '<div class="row">' + "".join(f"<div><b>{v}</b>{escape(name)}</div>" for name, v in figures.items()) + "</div>"
+        f"This page describes <b>best.pth</b>, from epoch {ending.best_epoch + 1} of {epochs}. It was chosen by "
+        f"{escape(best_metric)} on these validation images, which flatters that score a little."
     )
 
 
-def _render(title: str, result: dict[str, Any], history: History, found: Outputs, split: Split) -> str:
+def _options(options: Mapping[str, Any], given: Collection[str]) -> str:
+    def row(name: str) -> tuple[str, str, str]:
+        return name, str(options[name]), "given" if name in given else ""
+
+    in_effect = [name for name, value in options.items() if name in given or value not in (None, False, [], {})]
+    rows = map(row, sorted(in_effect, key=lambda name: name not in given))
+    return f"<h2>Options</h2>{_table(('Option', 'Value', ''), rows, 3)}"
+
+
+def _render(title: str, ending: Ending, findings: list[str], options: Mapping[str, Any], given: Collection[str]) -> str:
+    found, split, best_metric = ending.shown.outputs, ending.shown.split, options["best_metric"]
     classes, shown = _readable(split.classes), np.union1d(found.labels, found.predicted)
-    charts = draw_charts(history)
     sections = [
         f"<h1>{escape(title)}</h1>",
-        "<p><small>Scores, tables and mistakes are those of the last epoch's model.</small></p>" if history else "",
-        "<p><b>These are the training images, which the weights have seen.</b></p>" if "split" in result else "",
-        _headline(result),
-        f'<h2>Curves</h2><div class="row">{charts}</div>' if charts else "",
+        f"<p>{_subject(ending, best_metric)}</p>",
+        _scores(ending.shown, best_metric),
+    ]
+    if findings:
+        sections.append(f'<p class="note">{escape(" ".join(findings))}</p>')
+    if ending.test:
+        sections += ["<h2>On the test split</h2>", _scores(ending.test, best_metric)]
+    if ending.history:
+        left_out = [name for name in SCORES if name not in telling_scores(len(classes))]
+        sections += ["<h2>Curves</h2>", draw_charts(ending.history, ending.best_epoch, left_out)]
+    sections += [
         _per_class(found, classes, shown),
         _confusions(found, classes, shown),
         _mistakes(found, classes, split),
     ]
+    sections.append(_options(options, given))
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
     return f'<!doctype html>\n<html lang="en">{head}<style>{STYLE}</style>\n' + "\n".join(sections) + "</html>\n"
 
 
-def write_results(
-    folder: RunFolder, arch: str, result: dict[str, Any], history: History, found: Outputs, split: Split
-) -> None:
-    """result.json and report.html."""
-    write_json(folder / RESULT, result)
+def write_results(folder: RunFolder, ending: Ending, options: Mapping[str, Any], given: Collection[str]) -> None:
+    """result.json, report.html, and the log's lines on what the scores hide."""
+    write_json(folder / RESULT, ending.result())
+    findings = advice.findings(ending.shown, options["class_weights"] or options["class_balanced"])
+    for line in findings:
+        log.info("%s", line)
     try:
-        write_text(folder / REPORT, _render(f"{folder.path.name}: {Path(arch).name}", result, history, found, split))
+        title = f"{folder.path.name}: {Path(options['arch']).name}"
+        write_text(folder / REPORT, _render(title, ending, findings, options, given))
         log.info("Report: %s", folder / REPORT)
     except Exception as error:  # The scores and checkpoints are safe, and matter more.
         log.warning("The report could not be made: %s", error)

@@ -16,11 +16,13 @@ log = logging.getLogger("imtrain")
 # These say how a run is carried out, and not which run it is.
 INCIDENTAL = frozenset(
     "save_dir resume auto_resume save_freq print_freq checkpoint_format keep_checkpoints save_minutes dist_mode "
-    "world_size rank gpu dist_timeout compile cache workers_per_gpu num_job_splits job_id run_seed top_dir".split()
+    "world_size rank gpu dist_timeout compile cache workers_per_gpu num_job_splits job_id run_seed top_dir "
+    "wandb first_format".split()
 )
 # The saved state would not fit a run that changes one of these.
 FIXED = (
     *("arch", "num_classes", "model_kwargs", "model_argv", "optimizer", "no_bn_wd_skip", "epoch_offset"),
+    *("freeze", "layer_decay"),
     *("num_cv_folds", "cv_id", "val_fraction"),  # The model would be validated on images that it has trained on.
 )
 # These follow from the machine, the ranks and the data, unless they are given.
@@ -92,9 +94,14 @@ def report_changes(checkpoint: Checkpoint, run: Description) -> None:
         log.warning("Changed since the checkpoint: %s", describe_changes(changes))
 
 
-def done_record(result: dict[str, Any], epochs: int, asked: Mapping[str, Any], draw: Draw | None) -> dict[str, Any]:
-    """What train.done holds. `asked` are the options as parsed, so that a rerun can compare them before any work."""
-    record = {"status": "finished", "epochs": epochs, **result, "options": essential(asked)}
+def done_record(
+    result: dict[str, Any], epochs: int, asked: Mapping[str, Any], chosen: Mapping[str, Any], draw: Draw | None
+) -> dict[str, Any]:
+    """What train.done holds. `asked` are the options as parsed, so that a rerun can compare them before any work.
+
+    `chosen` are the values that the fine-tuning recipe has put in the place of defaults.
+    """
+    record = {"status": "finished", "epochs": epochs, **result, "options": essential(asked), "chosen": dict(chosen)}
     return record | {"experiment": draw.experiment} if draw else record
 
 
@@ -105,9 +112,14 @@ def earlier_result(
     goes_back = folder.resumes_own_file and Path(str(folder.resume)).name != LATEST and not folder.auto_resume
     if goes_back:
         return None
-    if changes := changed_options(done["options"], asked, given):
+    before = done["options"] | {name: value for name, value in done.get("chosen", {}).items() if name in given}
+    if changes := changed_options(before, asked, given):
         if folder.auto_resume and done["epochs"] >= asked["epochs"]:
             raise _would_relabel(folder.path, changes)
         return None
-    log.info("%s is already finished, with a best top1 of %.2f.", folder.path, done["best_top1"])
-    return {name: value for name, value in done.items() if name not in ("status", "epochs", "options", "experiment")}
+    log.info("%s is already finished. Its best.pth has a top1 of %.2f.", folder.path, done["best_top1"])
+    return {
+        name: value
+        for name, value in done.items()
+        if name not in ("status", "epochs", "options", "chosen", "experiment")
+    }

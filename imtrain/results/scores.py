@@ -1,20 +1,12 @@
 """Scores. Each is a function of the validation outputs of all ranks, so it does not depend on batches or ranks."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from imtrain.cluster.interface import Cluster, concat_all_gather
-from imtrain.data.sources.split import Split
 
 Scores = dict[str, float]
-LOGITS_AT_ONCE = 2**19  # Scoring makes several copies of them in 64 bits.
 
 
 class Outputs(NamedTuple):
@@ -29,18 +21,8 @@ class Outputs(NamedTuple):
     top1: np.ndarray
     """100 where the image was right, else 0."""
     top5: np.ndarray
-
-
-SCORES: dict[str, Callable[[Outputs], float]] = {
-    "top1": lambda outputs: outputs.top1.mean(),
-    "top5": lambda outputs: outputs.top5.mean(),
-    "loss": lambda outputs: outputs.loss.mean(),
-}
-
-
-def merit(scores: Mapping[str, float]) -> float:
-    """What chooses best.pth and stops early. More is better."""
-    return scores.get("top1", -math.inf)
+    probabilities: np.ndarray
+    """A column for each class, or none where that would take too much memory."""
 
 
 class ClassScores(NamedTuple):
@@ -62,52 +44,30 @@ def class_scores(outputs: Outputs, classes: int = 0) -> ClassScores:
         return ClassScores(images, hits / guesses, hits / images, 2 * hits / (images + guesses))
 
 
-def recall_by_class(outputs: Outputs, classes: list[str]) -> Scores:
-    """In per cent, for the classes that have images."""
-    scores = class_scores(outputs, len(classes))
-    return {classes[label]: 100 * scores.recall[label] for label in np.flatnonzero(scores.images)}
+def _area_under_curve(values: np.ndarray, is_positive: np.ndarray) -> float:
+    """The share of the pairs of a positive and a negative image in which the positive is higher. A tie is half."""
+    negatives, positives = np.sort(values[~is_positive]), values[is_positive]
+    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return below.sum() / (2 * len(positives) * len(negatives))
 
 
-def format_score(name: str, value: float) -> str:
-    return f"{value:.4f}" if name == "loss" else f"{value:.2f}"
+def auc(outputs: Outputs) -> float:
+    """Of each class against the rest, averaged over the classes that have images. With two, of the second."""
+    present, probabilities = np.unique(outputs.labels), outputs.probabilities
+    if len(present) < 2 or not probabilities.size or np.isnan(probabilities).any():
+        return math.nan
+    scored = [1] if probabilities.shape[1] == 2 else present
+    return 100 * float(np.mean([_area_under_curve(probabilities[:, c], outputs.labels == c) for c in scored]))
 
 
-def describe_scores(scores: Mapping[str, float], prefix: str = "") -> str:
-    """Each of SCORES, as found under `prefix` and its name."""
-    return "  ".join(f"{name} {format_score(name, scores[prefix + name])}" for name in SCORES)
-
-
-def describe_skipped(images: float) -> str:
-    return f"  ({images:.0f} unreadable images skipped)" if images else ""
-
-
-class OutputTable:
-    """Collects a rank's outputs on the device, in one tensor: many small ones would leave the heap in pieces."""
-
-    def __init__(self, images: int, device: torch.device, accuracy: Callable[..., list[Tensor]]) -> None:
-        self.accuracy = accuracy
-        self.indices = np.zeros(images, np.int64)
-        self.rows = torch.zeros(images, len(Outputs._fields) - 1, dtype=torch.float64, device=device)
-        self.count = 0
-
-    def add(self, indices: np.ndarray, labels: Tensor, logits: Tensor) -> None:
-        self.indices[self.count : self.count + len(indices)] = indices
-        at_once = max(1, LOGITS_AT_ONCE // logits.shape[1])
-        for some_labels, some_logits in zip(labels.split(at_once), logits.split(at_once), strict=True):
-            self._add_rows(some_labels, some_logits)
-
-    def _add_rows(self, labels: Tensor, logits: Tensor) -> None:
-        loss = F.cross_entropy(logits.double(), labels, reduction="none")
-        top1, top5 = self.accuracy(logits, labels, (1, 5), per_image=True)
-        columns = [labels, logits.argmax(1), logits.softmax(1).amax(1), loss, top1, top5]
-        start, self.count = self.count, self.count + len(labels)
-        self.rows[start : self.count] = torch.stack([column.double() for column in columns], 1)
-
-    def gather(self, cluster: Cluster) -> Outputs:
-        indices = concat_all_gather(torch.from_numpy(self.indices[: self.count]), cluster).numpy()
-        order = indices.argsort()
-        labels, predicted, *figures = concat_all_gather(self.rows[: self.count].cpu(), cluster).numpy()[order].T
-        return Outputs(indices[order], labels.astype(int), predicted.astype(int), *figures)
+SCORES: dict[str, Callable[[Outputs], float]] = {
+    "top1": lambda outputs: outputs.top1.mean(),
+    "top5": lambda outputs: outputs.top5.mean(),
+    "loss": lambda outputs: outputs.loss.mean(),
+    "balanced_top1": lambda outputs: 100 * np.nanmean(class_scores(outputs).recall),
+    "macro_f1": lambda outputs: 100 * np.nanmean(class_scores(outputs).f1),
+    "auc": auc,
+}
 
 
 def compute_scores(outputs: Outputs) -> Scores:
@@ -115,40 +75,36 @@ def compute_scores(outputs: Outputs) -> Scores:
     return {name: round(float(score(outputs)), 8) for name, score in SCORES.items()}
 
 
-@dataclasses.dataclass(frozen=True)
-class Validation:
-    outputs: Outputs
-    scores: Scores
-    ema_scores: Scores
-    """Empty without averaged weights."""
-    skipped: int
-    scored_on: str
-    """The fingerprint of the images that could be read."""
+def merit(scores: Mapping[str, float], best_metric: str) -> tuple[float, float]:
+    """What chooses best.pth and stops early. More is better, and a tie goes to the lower loss."""
 
-    @classmethod
-    def of(cls, split: Split, outputs: Outputs, ema_outputs: Outputs | None = None) -> "Validation":
-        ema_scores = compute_scores(ema_outputs) if ema_outputs else {}
-        skipped, scored_on = len(split) - len(outputs.indices), split.subset(outputs.indices).fingerprint()
-        return cls(outputs, compute_scores(outputs), ema_scores, skipped, scored_on)
+    def signed(name: str) -> float:
+        value = scores.get(name, math.nan)
+        return -math.inf if math.isnan(value) else -value if name == "loss" else value
 
-    @property
-    def ema_is_better(self) -> bool:
-        return bool(self.ema_scores) and merit(self.ema_scores) > merit(self.scores)
+    return signed(best_metric), signed("loss")
 
-    @property
-    def better_scores(self) -> Scores:
-        return self.ema_scores if self.ema_is_better else self.scores
 
-    def describe(self) -> str:
-        return f"{len(self.outputs.indices)} images: {describe_scores(self.scores)}{describe_skipped(self.skipped)}"
+def recall_by_class(outputs: Outputs, classes: list[str]) -> Scores:
+    """In per cent, for the classes that have images."""
+    scores = class_scores(outputs, len(classes))
+    return {classes[label]: 100 * scores.recall[label] for label in np.flatnonzero(scores.images)}
 
-    def val_columns(self) -> Scores:
-        loss_first = {"loss": self.scores["loss"]} | self.scores
-        return {f"val_{name}": value for name, value in loss_first.items()}
 
-    def ema_columns(self) -> Scores:
-        return {f"ema_{name}": value for name, value in self.ema_scores.items()}
+def telling_scores(classes: int) -> list[str]:
+    """Those that are worth showing. With five classes or fewer, top-5 is always 100."""
+    return [name for name in SCORES if name != "top5" or classes > 5]
 
-    def result(self) -> dict[str, Any]:
-        """For result.json."""
-        return self.scores | self.ema_columns() | {"count": len(self.outputs.indices), "skipped": self.skipped}
+
+def format_score(name: str, value: float) -> str:
+    return f"{value:.4f}" if name == "loss" else f"{value:.2f}"
+
+
+def describe_scores(scores: Mapping[str, float], classes: int, prefix: str = "") -> str:
+    """Each score is found under `prefix` and its name. One that is not defined is left out."""
+    values = {name: scores[prefix + name] for name in telling_scores(classes)}
+    return "  ".join(f"{n} {format_score(n, x)}" for n, x in values.items() if n == "loss" or not math.isnan(x))
+
+
+def describe_skipped(images: float) -> str:
+    return f"  ({images:.0f} unreadable images skipped)" if images else ""

@@ -30,7 +30,7 @@ def _columns(parts: list[tuple[Split, str]], data_dir: str | None) -> Iterator[l
 
 
 def write_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> None:
-    used = [(split, "train" if data.scores_training else name) for name, split in data.all_splits.items()]
+    used = [(split, "train" if data.scores_training else name) for name, split in data.splits.items()]
     if data.is_drawn or all(len(split) <= MAX_GIVEN_IMAGES for split, _ in used):
         write_columns(folder / SPLIT, ["path", "label", "split"], _columns(used, data_dir))
     else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import gc
 import os
 import sys
 import traceback
@@ -68,3 +69,4 @@ def run_command(main: Callable[[list[str]], object]) -> None:
         exit_now(1, f"error: {error}\n")
     except Exception:
         exit_now(1, traceback.format_exc())
+    gc.freeze()  # Or Python would spend most of a second on collecting torch's objects as it exits.

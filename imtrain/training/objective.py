@@ -1,5 +1,6 @@
 """What is trained: one module from images and targets to the loss and its named terms."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,11 +13,18 @@ from imtrain.training.terms import Outcome, Term, add_up
 class Objective(nn.Module):
     """Any weight or buffer that is added here is trained, shared between the ranks, saved and resumed."""
 
-    def __init__(self, model: nn.Module, label_loss: nn.Module, distillation: Distillation | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        label_loss: nn.Module,
+        distillation: Distillation | None = None,
+        frozen_norms: Sequence[nn.Module] = (),
+    ) -> None:
         super().__init__()
         self.model = model
         self.label_loss = label_loss
         self.distillation = distillation
+        self.frozen_norms = list(frozen_norms)
 
     def forward(self, images: Tensor, targets: Tensor, size: int) -> Outcome:
         """A target is a class, or with mixing a row of probabilities. With a teacher, images may exceed `size`."""
@@ -26,6 +34,12 @@ class Objective(nn.Module):
             logits, teachers_terms = self.distillation(self.model, images, size)
         terms = {"label_loss": Term(self.label_loss(logits, targets)), **teachers_terms}
         return add_up(terms, logits)
+
+    def train(self, mode: bool = True) -> "Objective":
+        super().train(mode)
+        for layer in self.frozen_norms:  # They keep their statistics.
+            layer.eval()
+        return self
 
 
 class AroundTheModel:

@@ -1,7 +1,8 @@
 """Make the optimizer. Each of its groups has a weight decay, and a scale on the schedule's rate."""
 
 import dataclasses
-from collections.abc import Callable
+import fnmatch
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class OptimizerFlags:
     adadelta_eps: float
     weight_decay: float
     no_bn_wd_skip: bool
+    opt_kwargs: dict[str, Any]
     given: tuple[str, ...]
     """The flags that the user set, the latest last."""
 
@@ -32,14 +34,30 @@ class _GroupKey(NamedTuple):
     lr_scale: float
 
 
+def named_as_undecayed(model: nn.Module) -> set[str]:
+    """The weights that a module's `no_weight_decay()` names, by their names or by patterns, as timm's models do."""
+    patterns = [
+        f"{prefix}.{pattern}".lstrip(".")
+        for prefix, module in model.named_modules()
+        if hasattr(module, "no_weight_decay")
+        for pattern in module.no_weight_decay()  # type: ignore[operator]
+    ]
+    names = [name for name, _ in model.named_parameters()]
+    return {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+
+
 def _groups(
-    model: nn.Module, flags: OptimizerFlags, masters: dict[Tensor, Tensor], lr_scale: Callable[[str], float] | None
+    model: nn.Module,
+    flags: OptimizerFlags,
+    masters: dict[Tensor, Tensor],
+    lr_scale: Callable[[str], float] | None,
+    undecayed: Collection[str],
 ) -> list[dict[str, Any]]:
     in_norm = {weight for layer in model.modules() if is_norm_layer(layer) for weight in layer.parameters(False)}
     members: dict[_GroupKey, list[Tensor]] = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            is_spared = not flags.no_bn_wd_skip and (weight.ndim <= 1 or weight in in_norm)
+            is_spared = not flags.no_bn_wd_skip and (weight.ndim <= 1 or weight in in_norm or name in undecayed)
             key = _GroupKey(is_spared, lr_scale(name) if lr_scale else 1.0)
             members.setdefault(key, []).append(masters.get(weight, weight))
     return [
@@ -53,30 +71,40 @@ def get_optimizer(
     flags: OptimizerFlags,
     masters: dict[Tensor, Tensor] | None = None,
     lr_scale: Callable[[str], float] | None = None,
+    undecayed: Collection[str] | None = None,
 ) -> torch.optim.Optimizer:
-    """Over the model's weights, or their fp32 masters. `lr_scale` gives a weight's share of the rate by its name."""
-    groups = _groups(model, flags, masters or {}, lr_scale)
-    if flags.optimizer == "sgd":
-        return _sgd(groups, flags)
-    if flags.optimizer == "adam":
-        return torch.optim.Adam(groups, fused=True)
-    if flags.optimizer == "adamw":
-        return torch.optim.AdamW(groups, fused=True)
-    if flags.optimizer == "adadelta":
-        return torch.optim.Adadelta(groups, rho=flags.adadelta_rho, eps=flags.adadelta_eps)
-    if flags.optimizer == "rmsprop":
-        return torch.optim.RMSprop(groups, momentum=flags.momentum)
-    return _timm_optimizer(groups, flags)
+    """Over the model's weights, or their fp32 masters. `lr_scale` gives a weight's share of the rate by its name.
+
+    Biases and norm layers have no decay, nor has `undecayed`, which by default is what the model names.
+    """
+    undecayed = named_as_undecayed(model) if undecayed is None else undecayed
+    groups = _groups(model, flags, masters or {}, lr_scale, undecayed)
+    if own_flags := sorted({"lr", "weight_decay", "momentum", "nesterov"} & flags.opt_kwargs.keys()):
+        raise UserError(f"--opt_kwargs cannot set {own_flags[0]}. Give --{own_flags[0]}.")
+    try:
+        return _optimizer(groups, flags)
+    except (TypeError, ValueError, IndexError) as error:
+        raise UserError(f"--optimizer {flags.optimizer} refuses its settings: {error}. Check --opt_kwargs.") from error
 
 
-def _sgd(groups: list[dict[str, Any]], flags: OptimizerFlags) -> torch.optim.Optimizer:
-    sgd = torch.optim.SGD(groups, momentum=flags.momentum, nesterov=flags.nesterov, fused=True)
-    if flags.momentum:
+def _optimizer(groups: list[dict[str, Any]], flags: OptimizerFlags) -> torch.optim.Optimizer:
+    torchs: dict[str, tuple[Any, dict[str, Any]]] = {
+        "sgd": (torch.optim.SGD, {"momentum": flags.momentum, "nesterov": flags.nesterov, "fused": True}),
+        "adam": (torch.optim.Adam, {"fused": True}),
+        "adamw": (torch.optim.AdamW, {"fused": True}),
+        "adadelta": (torch.optim.Adadelta, {"rho": flags.adadelta_rho, "eps": flags.adadelta_eps}),
+        "rmsprop": (torch.optim.RMSprop, {"momentum": flags.momentum}),
+    }
+    if flags.optimizer not in torchs:
+        return _timm_optimizer(groups, flags)
+    kind, settings = torchs[flags.optimizer]
+    optimizer = kind(groups, **settings | flags.opt_kwargs)
+    if flags.optimizer == "sgd" and flags.momentum:
         for group in groups:
             for weight in group["params"]:
                 # Fused SGD leaves these uninitialised if its first update is skipped.
-                sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-    return sgd
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return optimizer
 
 
 def _timm_optimizer(groups: list[dict[str, Any]], flags: OptimizerFlags) -> torch.optim.Optimizer:
@@ -92,8 +120,13 @@ def _timm_optimizer(groups: list[dict[str, Any]], flags: OptimizerFlags) -> torc
     deciding = [flag for flag in flags.given if flag in ("optimizer", "momentum")]
     if deciding[-1:] == ["momentum"] and not about.has_momentum:
         raise UserError(f"--momentum has no effect on --optimizer {name}. Drop the flag.")
+    # timm drops these two in silence where the optimizer does not take them.
+    for setting, is_taken in ("betas", about.has_betas), ("eps", about.has_eps):
+        if setting in flags.opt_kwargs and not is_taken:
+            raise TypeError(f"it has no {setting}")
+    settings = {"lr": flags.lr, "momentum": flags.momentum, **flags.opt_kwargs}
     try:
-        return timm.optim.create_optimizer_v2(groups, name, lr=flags.lr, momentum=flags.momentum)  # type: ignore[arg-type]
+        return timm.optim.create_optimizer_v2(groups, name, **settings)  # type: ignore[arg-type]
     except (ImportError, AssertionError, RuntimeError) as error:
         remedy = APEX_STEP if name.startswith("fused") else f"Install what it needs ({first_line(error)})"
         raise UserError(f"--optimizer {name} is not available here. {remedy}, or choose another.") from error

@@ -32,20 +32,23 @@ class Progress:
 
     @property
     def place(self) -> str:
-        return f"epoch {self.epoch}, image {self.position}"
+        """For people, who count epochs from 1."""
+        return f"epoch {self.epoch + 1}, image {self.position}"
 
-    def finish_epoch(self, scores: Scores, scored_on: str) -> bool:
-        """Move on to the next epoch. Returns whether this one was the best so far, on the images `scored_on`."""
-        is_best = not self.best_scores or merit(scores) > merit(self.best_scores)
+    def note_scores(self, scores: Scores, scored_on: str, best_metric: str) -> bool:
+        """Returns whether this epoch is the best so far, on the images `scored_on`."""
+        is_best = not self.best_scores or merit(scores, best_metric) > merit(self.best_scores, best_metric)
         if is_best:
             self.best_scores, self.best_epoch = scores, self.epoch
         self.best_scored_on = scored_on
         # A run that went back to an older checkpoint may have its best epoch ahead of it.
-        self.epochs_without_gain = 0 if self.best_epoch >= self.epoch else self.epochs_without_gain + 1
+        self.epochs_without_gain = max(0, self.epoch - self.best_epoch)
+        return is_best
+
+    def next_epoch(self) -> None:
         self.epoch += 1
         self.position = 0
         self.seconds = self.waited_seconds = 0
-        return is_best
 
     def state_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

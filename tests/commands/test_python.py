@@ -38,7 +38,7 @@ def test_a_call_is_the_command_and_a_second_call_works(base, keywords, tmp_path)
             result = imtrain.train(**keywords, mixup=True, save_dir=tmp_path / name)
         run = Finished(tmp_path / name, 0, shown.getvalue())
         assert result == run.result == command.result and difference(run.weights, command.weights) == 0
-    assert "already finished" in run.output and (tmp_path / "second/train.log").read_text().count("epoch 0 done") == 1
+    assert "already finished" in run.output and (tmp_path / "second/train.log").read_text().count("epoch 1/1 done") == 1
 
 
 def test_evaluation_and_folds_return_their_result_files(keywords, trained, tmp_path):

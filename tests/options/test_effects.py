@@ -34,7 +34,10 @@ TRIALS = {
     "--evaluate_only --load_parameters_from {trained}/best.pth": "--evaluate_train",
     "--train_list {files}/train.csv --num_cv_folds 2 --cv_id 0": "--group_column 3",
     "--data_dir {files}/deep": "--pixel_range 0 9000",
-    "--epochs 2": "--start_epoch 1; --progressive_resize 8",
+    "--seed 0": "--vflip; --rotate 20; --crop_scale 0.5 1; --crop_ratio 1 2; --layer_decay 0.5; --head_lr_scale 2; "
+    "--zero_head; --freeze 1; --recipe finetune; --grad_checkpointing; --opt_kwargs dampening=0.5",
+    "--train_list {files}/uneven.csv": "--class_weights",
+    "--epochs 2": "--val_freq 2; --start_epoch 1; --progressive_resize 8",
     "--epochs 3 --lr 0 --bn_momentum 0": "--early_stop 1",
     "--save_freq 1": "--checkpoint_format {{epoch}}.pt; --keep_checkpoints 0",
     "--load_parameters_from {trained}/best.pth": "--evaluate_only",
@@ -65,8 +68,8 @@ TRIALS = {
     f"{TWO_RANKS} --warmup 0.9": "--warmup_from one_worker",
 }
 PAIRS = [(shared, flag.strip()) for shared, flags in TRIALS.items() for flag in flags.split(";")]
-# These take a stopped run, a silent rank or a compiler, and have tests below or in training/test_runs.py.
-TRIED_APART = {"--save_dir", "--auto_resume", "--dist_timeout", "--compile"}
+# These take a stopped run, a silent rank, a compiler or chosen data, and have tests of their own.
+TRIED_APART = {"--save_dir", "--auto_resume", "--dist_timeout", "--compile", "--wandb", "--best_metric"}
 
 
 def digest(state):
@@ -96,6 +99,7 @@ def end_of(base, data, trained, tmp_path_factory):
             for file in sorted((data / split).glob("*/[1-9].jpg"))
         ]
         (files / f"{split}.csv").write_text("image,label,number\n" + "".join(rows))
+    (files / "uneven.csv").write_text("".join((files / "train.csv").read_text().splitlines(keepends=True)[:-5]))
     saved_as(data, files / "deep", lambda grey: grey.astype("uint16") * 16, ".png")
     torch.save(
         {name: value.flip(0) if value.ndim else value for name, value in trained.weights.items()}, files / "other.pth"

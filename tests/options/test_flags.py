@@ -12,10 +12,12 @@ from helpers import ROOT, execute
 from global_utils import (
     CLASHES,
     NEEDS,
+    build_parser,
     parse_cmd_options,
     parse_keywords,
 )
 from imtrain.options.config import options_yaml
+from imtrain.options.other_scripts import COUNTERPARTS
 
 
 def parse(text):
@@ -37,6 +39,14 @@ def test_help_does_not_import_torch():
         ("--epoch 3", "Did you mean --epochs?"),
         ("--batch-size=3", "Did you mean --batch_size?"),
         ("--arch net.py:Net --epoch 3", "Did you mean --epochs?"),
+        ("--model resnet50", "Did you mean --arch?"),
+        ("--warmup-epochs 5", "Did you mean --warmup?"),
+        ("--data-path x", "Did you mean --data_dir?"),
+        ("-b 32", "Did you mean --batch_size_per_gpu?"),
+        ("--channels-last", "by default"),
+        ("--freeze 2", "need weights"),
+        ("--freeze some", "backbone or a number"),
+        ("--crop_scale 1 0.5", "MIN before MAX"),
         ("--epochs 5 --warmup 5", "as long as the run"),
         ("--epochs 0", "at least 1"),
         ("--lr nan", "a number"),
@@ -111,6 +121,11 @@ def test_the_last_of_any_run_of_flags_has_its_effect():
 def test_the_rules_name_only_flags_that_exist():
     named = {name for need in NEEDS for name in (*need.flags, *need.deciding)}
     assert named | {name for clash in CLASHES for name in clash[:2]} <= set(vars(parse("")))
+
+
+def test_the_counterparts_of_other_scripts_flags_exist_and_hide_none_of_ours():
+    ours = set(build_parser()._option_string_actions)
+    assert set(COUNTERPARTS.values()) <= ours and ours.isdisjoint(COUNTERPARTS)
 
 
 def test_options_are_read_only():

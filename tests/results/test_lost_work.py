@@ -152,7 +152,7 @@ def flip_a_weight(file):
 
 
 def test_a_best_pth_that_cannot_be_read_is_never_replaced(finished, out):
-    best, worse = (out / "best.pth").read_bytes(), events("eval:*:worse:0")
+    best, worse = (out / "best.pth").read_bytes(), events("eval:*:worse_if_trained:0")
     run = train(out, *finished, env=worse, prepare=fail_to_read_best_once)
     assert "failed once" in run.output and (out / "best.pth").read_bytes() == best
     damaged = flip_a_weight(out / "best.pth")
@@ -242,7 +242,7 @@ def test_an_epoch_writes_only_its_own_row(tmp_path):
         before = psutil.Process().io_counters().write_chars
         logger.log(Step("epoch", epoch), {"loss": 0.5} | ({"late": 1} if epoch >= 100 else {}))
         written.append(psutil.Process().io_counters().write_chars - before)
-    assert max(written[101:]) < 20 and logger.rows[99:101] == [
+    assert max(written[101:]) == len(logger.table.splitlines(keepends=True)[-1]) and logger.rows[99:101] == [
         {"epoch": 99, "loss": 0.5},
         {"epoch": 100, "loss": 0.5, "late": 1},
     ]

@@ -155,7 +155,7 @@ def test_a_finished_run_says_so_and_goes_on_only_when_asked(finished, out):
 
 
 def test_a_worse_epoch_after_a_resume_leaves_best_pth(finished, tmp_path, out):
-    best, worse = (out / "best.pth").read_bytes(), events("eval:*:worse:0")
+    best, worse = (out / "best.pth").read_bytes(), events("eval:*:worse_if_trained:0")
     for folder in tmp_path / "elsewhere", out:
         run = train(folder, *finished, "--epochs", 5, "--resume", out / "latest.pth", env=worse)
         assert run.result["top1"] < run.result["best_top1"] and (folder / "best.pth").read_bytes() == best
@@ -204,7 +204,8 @@ def test_a_full_disk(finished, tmp_path, out):
     output = execute(
         [*inside, sys.executable, ROOT / "train.py", *finished, "--epochs", 5, "--auto_resume", "--save_dir", disk]
     ).output
-    assert f"cannot write {disk}/latest.pth: No space left on device" in output and "Traceback" not in output
+    assert f"cannot write {disk}/best.pth: No space left on device" in output and "Traceback" not in output
+    assert (tmp_path / "after/best.pth").read_bytes() == (out / "best.pth").read_bytes()
     assert (tmp_path / "after/latest.pth").read_bytes() == (out / "latest.pth").read_bytes()
     assert not list((tmp_path / "after").glob(".*.partial"))
 
@@ -233,6 +234,6 @@ def test_a_version_1_checkpoint_still_resumes_whole(tmp_path, out):
     saved = torch.load(file, weights_only=True)
     flags = ["--data_dir", data, "--resume", file, "--batch_size", 3, "--epochs", 2, "--ema", "--precision", "fp32"]
     run = train(out, *flags, "--lr", 0, "--bn_momentum", 0)
-    assert saved["format_version"] == 1 and "at epoch 1, image 3" in run.output and run.column("epoch") == [0, 1]
+    assert saved["format_version"] == 1 and "at epoch 2, image 3" in run.output and run.column("epoch") == [0, 1]
     assert all(torch.equal(value, run.weights[name]) for name, value in saved["state_dict"].items() if value.ndim)
     assert run.checkpoint()["training"]["ema"]["updates"] == 4

@@ -18,8 +18,10 @@ def test_a_scalar_term_with_its_own_weight_is_logged_trained_saved_and_resumed(b
     copy.edit(OBJECTIVE, "return add_up", f"{added}\n        return add_up")
     flags = [*base, "--epochs", 2, "--momentum", 0, "--lr_mode", "step", "--lr_stage_list", 9, "--auto_resume"]
     whole = copy.train(tmp_path / "whole", *flags)
-    # Each of the 8 updates takes the rate's share of the distance to 3.
-    assert whole.checkpoint()["training"]["objective"]["own"].item() == pytest.approx(3 - 2 * 0.95**8)
+    # Each update takes the rate's share of the distance to 3. An epoch's last has 9 images of 12.
+    assert whole.checkpoint()["training"]["objective"]["own"].item() == pytest.approx(
+        3 - 2 * (0.95**3 * (1 - 0.05 * 9 / 12)) ** 2
+    )
     assert whole.column("seven") == [7, 7] and "pull" in (whole.folder / "report.html").read_text()
     assert whole.column("train_loss")[0] == pytest.approx(whole.column("label_loss")[0] + 0.5 * whole.column("pull")[0])
 

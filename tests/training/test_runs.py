@@ -14,6 +14,7 @@ from helpers import (
     MODELS,
     ROOT,
     difference,
+    execute,
     inputs_seen,
     log_generated_code,
     make_images,
@@ -64,6 +65,12 @@ def binary(logits, labels):
             lambda g: torch.optim.Adadelta(g, 1, 0.5, 1e-3),
             {},
         ),
+        (
+            "--optimizer adamw --opt_kwargs betas=0.5,0.8 eps=0.01",
+            lambda g: torch.optim.AdamW(g, 1, (0.5, 0.8), 0.01),
+            {},
+        ),
+        ("--optimizer lamb --opt_kwargs betas=0.5,0.8", lambda g: timm.optim.Lamb(g, betas=(0.5, 0.8)), {}),
         ("--optimizer rmsprop", lambda g: torch.optim.RMSprop(g, momentum=0.9), {}),
         ("--optimizer lamb", timm.optim.Lamb, {}),
         ("--optimizer lars", lambda g: timm.optim.Lars(g, momentum=0.9), {}),
@@ -140,3 +147,41 @@ def test_a_terminal_gets_a_bar_in_place_of_lines(base, out):
     shown = os.read(ours, 2**16).decode()
     assert "100%|" in shown and " left" in shown and "[12/45]" not in shown
     assert "[12/45]" in (out / "train.log").read_text()
+
+
+def test_a_short_last_update_takes_a_step_in_proportion(base, start, out):
+    model, load = start
+    flags = [
+        "--no_data_augment",
+        "--batch_size",
+        44,
+        "--momentum",
+        0,
+        "--wd",
+        0,
+        "--lr_mode",
+        "step",
+        "--lr_stage_list",
+        9,
+    ]
+    run, batches = inputs_seen(out, *base, *load, *flags)
+    images, labels = torchvision_batch(base[1] / "train")
+    for batch, counted in zip(batches, (44, 1), strict=True):
+        order = torch.cdist(batch.flatten(1), images.flatten(1)).argmin(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        optimizer.zero_grad()
+        (F.cross_entropy(model(batch)[:counted], labels[order][:counted], reduction="sum") / 44).backward()
+        optimizer.step()
+    assert difference(run.weights, model.state_dict()) < 1e-5
+
+
+def test_wandb_gets_the_options_and_the_curves_and_a_resume_keeps_its_run(base, out):
+    pytest.importorskip("wandb")
+    command = [sys.executable, ROOT / "train.py", *base, "--wandb", "trial", "--auto_resume", "--save_dir", out]
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    for epochs in 1, 2:
+        run = execute([*command, "--epochs", epochs], out, env=offline)
+    files = list(out.glob("wandb/offline-run-*/*.wandb"))
+    assert [file.name for file in files] == [f"run-{run.checkpoint()['run_id']}.wandb"] * 2
+    logged = b"".join(file.read_bytes() for file in files)
+    assert all(text.encode() in logged for text in ("epoch/val_top1", "input_image_size", str(run.result["loss"])))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ def resized_crop(picture: Picture, box: Box, size: int, interpolation: str) -> n
 
 
 def _random_box(
-    rng: random.Random, height: int, width: int, share: tuple[float, float], aspect: tuple[float, float]
+    rng: random.Random, height: int, width: int, share: Sequence[float], aspect: Sequence[float]
 ) -> Box | None:
     """A box with a uniform share of the area and a log-uniform aspect, if one of ten tries fits."""
     narrowest, widest = aspect
@@ -39,12 +40,19 @@ def _random_box(
     return None
 
 
-def random_crop_box(rng: random.Random, height: int, width: int) -> Box:
+def random_crop_box(
+    rng: random.Random,
+    height: int,
+    width: int,
+    share: Sequence[float] = CROP_SHARE,
+    aspect: Sequence[float] = CROP_ASPECT,
+) -> Box:
     """A draw from the distribution of torchvision's RandomResizedCrop."""
-    box = _random_box(rng, height, width, CROP_SHARE, CROP_ASPECT)
+    box = _random_box(rng, height, width, share, aspect)
     if box is not None:
         return box
-    box_height, box_width = min(height, round(width * 4 / 3)), min(width, round(height * 4 / 3))
+    narrowest, widest = aspect
+    box_height, box_width = min(height, max(1, round(width / narrowest))), min(width, max(1, round(height * widest)))
     return Box((height - box_height) // 2, (width - box_width) // 2, box_height, box_width)
 
 
@@ -70,6 +78,8 @@ class Augmentation:
     hflip: bool = True
     policies: list[Policy] = dataclasses.field(default_factory=list)
     erase_probability: float = 0
+    crop_share: Sequence[float] = CROP_SHARE
+    crop_aspect: Sequence[float] = CROP_ASPECT
 
     def apply(self, picture: Picture, rng: random.Random, out: np.ndarray) -> Box:
         """Write a random view into `out`, and return the box for the device to erase. `rng` decides everything."""
@@ -78,7 +88,7 @@ class Augmentation:
             pixels = self.preprocessing.evaluation_view(picture, size)
             pixels = _padded_crop(pixels, rng, self.preprocessing.mean_colour)
         else:
-            box = random_crop_box(rng, picture.height, picture.width)
+            box = random_crop_box(rng, picture.height, picture.width, self.crop_share, self.crop_aspect)
             pixels = resized_crop(picture, box, size, self.preprocessing.interpolation)
         if self.hflip and rng.random() < 0.5:
             pixels = _mirrored(pixels)
@@ -98,4 +108,7 @@ def build_augmentation(flags: AugmentFlags, preprocessing: Preprocessing) -> Aug
     if flags.no_data_augment:
         return None
     erase_probability = flags.random_erase_prob if flags.random_erase else 0
-    return Augmentation(preprocessing, not flags.no_hflip, build_policies(flags, preprocessing), erase_probability)
+    policies = build_policies(flags, preprocessing)
+    return Augmentation(
+        preprocessing, not flags.no_hflip, policies, erase_probability, flags.crop_scale, flags.crop_ratio
+    )

@@ -104,11 +104,11 @@ class Feed:
             targets = mix_targets(batch.labels, mix, self.mixing.num_classes)
             yield TrainingBatch(images, targets, leading_labels(batch.labels, mix))
 
-    def validation(self) -> Iterator[ValidationBatch]:
-        """This rank's share of the validation images. All ranks get the same number of batches."""
-        views = self.loader.views["val"]
+    def validation(self, split: str) -> Iterator[ValidationBatch]:
+        """This rank's share of the validation or test images. All ranks get the same number of batches."""
+        views = self.loader.views[split]
         requests = evaluation_requests(len(views.split), self.loader.batch_size, self.cluster.rank, self.cluster.size)
-        for batch in self._batches("val", requests, views.max_size):
+        for batch in self._batches(split, requests, views.max_size):
             yield ValidationBatch(self.normaliser.plain(batch.pixels), batch.labels, batch.indices)
 
     def rate(self, updates: Iterable[Update], size: int, epoch: int) -> float:

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Callable
+from functools import partial
 
 from PIL import Image
 
@@ -17,7 +18,11 @@ Transform = Callable[[Image.Image], Image.Image]
 @dataclasses.dataclass(frozen=True)
 class AugmentFlags:
     no_data_augment: bool
+    crop_scale: list[float]
+    crop_ratio: list[float]
     no_hflip: bool
+    vflip: bool
+    rotate: float | None
     auto_augment: bool
     trivial_augment: bool
     rand_augment: str | None
@@ -28,8 +33,23 @@ class AugmentFlags:
 
 def build_policies(flags: AugmentFlags, preprocessing: Preprocessing) -> list[Policy]:
     """In the order in which they are applied."""
-    policies = [_as_policy(transform) for transform in _library_transforms(flags, preprocessing)]
+    policies: list[Policy] = []
+    if flags.vflip:
+        policies.append(_sometimes_upside_down)
+    if flags.rotate:
+        policies.append(partial(_rotated, degrees=flags.rotate, preprocessing=preprocessing))
+    policies += [_as_policy(transform) for transform in _library_transforms(flags, preprocessing)]
     return policies
+
+
+def _sometimes_upside_down(image: Image.Image, rng: random.Random) -> Image.Image:
+    return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if rng.random() < 0.5 else image
+
+
+def _rotated(image: Image.Image, rng: random.Random, degrees: float, preprocessing: Preprocessing) -> Image.Image:
+    # Pillow cannot rotate with Lanczos.
+    resample = Image.Resampling[preprocessing.interpolation.replace("lanczos", "bicubic").upper()]
+    return image.rotate(rng.uniform(-degrees, degrees), resample, fillcolor=preprocessing.mean_colour)
 
 
 def _as_policy(transform: Transform) -> Policy:

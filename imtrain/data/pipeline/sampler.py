@@ -52,6 +52,10 @@ class TrainingSampler:
     def updates_per_epoch(self) -> int:
         return divide_up(len(self.labels), self.effective_batch)
 
+    def fullness(self, update: Update) -> float:
+        """Below 1 for an epoch's short last update."""
+        return update.samples / min(self.effective_batch, len(self.labels))
+
     def order(self, epoch: int) -> np.ndarray:
         """The image at each position of the epoch."""
         rng = np.random.default_rng([self.seed, epoch])

@@ -16,11 +16,9 @@ from imtrain.system.errors import some_of
 @dataclasses.dataclass(frozen=True)
 class Data:
     splits: dict[str, Split]
-    """`train` and `val`. An evaluation has only `val`."""
+    """`train`, `val` and perhaps `test`. An evaluation has only `val`."""
     history: History
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
-    test: Split | None = None
-    """Labelled images beside those two, which are kept out of training."""
     is_drawn: bool = False
     """Whether the validation images were taken from the training split."""
     scores_training: bool = False
@@ -37,8 +35,8 @@ class Data:
         return self.splits["val"]
 
     @property
-    def all_splits(self) -> dict[str, Split]:
-        return self.splits if self.test is None else self.splits | {"test": self.test}
+    def test(self) -> Split | None:
+        return self.splits.get("test")
 
     @property
     def classes(self) -> list[str]:
@@ -46,7 +44,7 @@ class Data:
 
     @property
     def sizes(self) -> dict[str, int]:
-        return {name: len(split) for name, split in self.splits.items()}
+        return {name: len(split) for name, split in self.splits.items() if name != "test"}
 
     def with_outputs(self, outputs: int) -> "Data":
         """For a model with that many outputs. Those beyond the data's classes are named by their numbers."""
@@ -71,7 +69,8 @@ class Data:
             )
         sizes = f"{len(self.train):,} training and " if "train" in self.splits else ""
         kind = "training" if self.scores_training else "held-out validation" if self.is_drawn else "validation"
-        return f"{sizes}{len(self.val):,} {kind} images; {len(occupied)} classes ({names}); {balance}"
+        tested = f", {len(self.test):,} test images" if self.test else ""
+        return f"{sizes}{len(self.val):,} {kind} images{tested}; {len(occupied)} classes ({names}); {balance}"
 
 
 def pixel_range_of(splits: list[Split], integers_are_16_bit: bool) -> PixelRange | None:

@@ -13,7 +13,7 @@ from imtrain.data.sources.dividing import draw_parts
 from imtrain.data.sources.folders import subfolders
 from imtrain.data.sources.history import ALWAYS_TRAINED, Draw, History
 from imtrain.data.sources.layouts import TRAIN_NAMES, Source, find_source
-from imtrain.data.sources.separating import separate
+from imtrain.data.sources.separating import LeftOut, separate
 from imtrain.data.sources.split import Split, normal_name, sorted_classes
 from imtrain.system.errors import UserError, some_of
 
@@ -135,11 +135,18 @@ def training_data(flags: DataFlags, past: History) -> Data:
         raise UserError(
             "every training image is a validation or test image too, or in a group with one. Check the data."
         )
+    kept.pop("spare", None)
+    if "test" in kept:
+        test = kept.pop("test")
+        is_known = test.has_class_in(pool.classes)
+        if not is_known.all():
+            left_out.append(LeftOut("test", test.subset(~is_known), "its class is not one of the training split's"))
+        if is_known.any():
+            kept["test"] = test.subset(is_known).relabel(pool.classes, "the training split")
     return Data(
-        splits={"train": kept["train"], "val": kept["val"]},
+        splits=kept,
         history=History.of_training_on(kept["train"], draw).joined([past]),
         left_out=[each for each in left_out if each.split != "spare"],
-        test=kept.get("test"),
         is_drawn=draw is not None,
         has_16_bit_scale=source.has_16_bit_scale,
     )

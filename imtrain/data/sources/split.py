@@ -152,13 +152,21 @@ class Split:
     def subset(self, chosen: np.ndarray) -> "Split":
         return dataclasses.replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
-    def relabel(self, classes: list[str], owner: str) -> "Split":
-        """Number the labels by their names' places in `classes`, which come from `owner`."""
+    def _places_in(self, classes: list[str]) -> np.ndarray:
+        """For each of the split's own classes, or -1."""
         exact = {name: label for label, name in enumerate(classes)}
         any_case = {name.casefold(): label for label, name in enumerate(classes)}
         if len(any_case) < len(classes):  # Letter case tells two of the classes apart.
             any_case = {}
-        mapping = np.array([exact.get(name, any_case.get(name.casefold(), -1)) for name in self.classes], np.int32)
+        return np.array([exact.get(name, any_case.get(name.casefold(), -1)) for name in self.classes], np.int32)
+
+    def has_class_in(self, classes: list[str]) -> np.ndarray:
+        """A mask of the images."""
+        return self._places_in(classes)[self.labels] >= 0
+
+    def relabel(self, classes: list[str], owner: str) -> "Split":
+        """Number the labels by their names' places in `classes`, which come from `owner`."""
+        mapping = self._places_in(classes)
         unknown = [repr(self.classes[label]) for label in np.flatnonzero((mapping < 0) & (self.counts() > 0))]
         if unknown:
             raise UserError(f"{self.root} has classes that {owner} lacks: {some_of(unknown)}. Rename or remove them.")

@@ -14,6 +14,7 @@ from helpers import (
     train,
 )
 from PIL import Image
+from torchvision.transforms.functional import InterpolationMode, rotate
 
 
 def test_data_depends_on_the_seed_and_not_on_workers_or_the_cache(base, tmp_path):
@@ -33,6 +34,8 @@ def unaugmented(base, tmp_path_factory):
     ("flags", "least", "most"),
     [
         ("--no_hflip", 12, 36),
+        ("--vflip", 12, 36),
+        ("--rotate 30", 44, 48),
         ("--auto_augment", 24, 48),
         ("--rand_augment 9", 24, 47),
         ("--rand_augment rand-m9-p0.1", 1, 18),
@@ -81,3 +84,16 @@ def test_a_damaged_jpeg_is_unreadable_in_the_same_way_in_every_repeat(base, tmp_
         train(tmp_path / mode, *flags, "--cache", mode, "--workers_per_gpu", n) for n, mode in enumerate(("on", "off"))
     )
     assert difference(first.weights, second.weights) == 0 and first.output.count("cut off or damaged") == 3
+
+
+def test_flips_and_rotations_agree_with_torchvision(base, tmp_path):
+    flags = [*base, "--input_image_size", 32]
+    plain, flipped, rotated = (
+        torch.cat(inputs_seen(tmp_path / str(n), *flags, *more)[1])
+        for n, more in enumerate([[], ["--vflip"], ["--rotate", 20]])
+    )
+    assert ((flipped == plain).flatten(1).all(1) | (flipped == plain.flip(2)).flatten(1).all(1)).all()
+    angles = torch.arange(-30, 31)
+    turned = torch.stack([rotate(plain, int(angle), InterpolationMode.BILINEAR) for angle in angles])
+    error, nearest = (turned - rotated)[..., 8:24, 8:24].abs().flatten(2).mean(2).min(0)
+    assert error.max() < 0.03 and -20 <= angles[nearest].min() < -14 and 14 < angles[nearest].max() <= 20

@@ -57,11 +57,12 @@ def test_balanced_and_repeated_orders():
 
 
 @pytest.mark.parametrize("shape", [(375, 500), (40, 600)])
-def test_crops_have_torchvisions_distribution(shape):
+@pytest.mark.parametrize("ranges", [((0.08, 1), (3 / 4, 4 / 3)), ((0.6, 0.9), (1, 3))])
+def test_crops_have_torchvisions_distribution(shape, ranges):
     torch.manual_seed(0)
     rng, image = random.Random(0), torch.empty(1, *shape)
-    ours = np.array([random_crop_box(rng, *shape) for _ in range(3000)])
-    theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
+    ours = np.array([random_crop_box(rng, *shape, *ranges) for _ in range(3000)])
+    theirs = np.array([transforms.RandomResizedCrop.get_params(image, *ranges) for _ in range(3000)])
     for first, second in zip(np.sort(ours, 0).T, np.sort(theirs, 0).T, strict=True):
         gaps = np.searchsorted(first, first, "right") - np.searchsorted(second, first, "right")
         assert np.abs(gaps).max() / 3000 < 0.05  # Kolmogorov-Smirnov at p = 0.001.

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 from helpers import make_images
+from sklearn.model_selection import StratifiedGroupKFold
 
 from imtrain.data.pipeline.decode import Unreadable
 from imtrain.data.sources import contents, folders, index
@@ -58,12 +59,11 @@ def test_families_stay_whole_seen_images_stay_in_training_and_old_images_stay_pu
 
 
 def test_groups_of_mixed_classes_give_folds_as_even_as_scikit_learns():
-    selection = pytest.importorskip("sklearn.model_selection")
     rng = np.random.default_rng(0)
     groups = 1 + rng.zipf(1.3, 3000) % 150
     labels = (groups + rng.integers(3, size=3000)) % 6
     theirs = np.zeros(3000, int)
-    for fold, (_, held_out) in enumerate(selection.StratifiedGroupKFold(4).split(labels, labels, groups)):
+    for fold, (_, held_out) in enumerate(StratifiedGroupKFold(4).split(labels, labels, groups)):
         theirs[held_out] = fold
 
     def unevenness(parts):

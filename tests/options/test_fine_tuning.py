@@ -1,0 +1,82 @@
+"""The options that a run from weights chooses for itself."""
+
+import re
+import shutil
+
+import pytest
+import timm
+import torch
+from helpers import NET, difference, events, launch, make_images, refusal, train
+
+
+@pytest.fixture(scope="module")
+def start(data, tmp_path_factory):
+    """ResNet-18's stages in miniature, with weights for other classes."""
+    file = tmp_path_factory.mktemp("weights") / "weights.pth"
+    torch.manual_seed(0)
+    torch.save(timm.create_model("test_resnet", num_classes=7).state_dict(), file)
+    flags = ["--data_dir", data, "--arch", "timm:test_resnet", "--load_parameters_from", file]
+    return [*flags, "--input_image_size", 72, "--precision", "fp32", "--workers_per_gpu", 1]
+
+
+def chosen(run):
+    return re.search(r"Chosen for fine-tuning: (.*)", run.output)[1].split()
+
+
+def test_the_printed_flags_give_the_same_run_without_the_recipe(start, tmp_path):
+    run = train(tmp_path / "chosen", *start)
+    assert run.result["top1"] > 90 and run.options["optimizer"] == "adamw" and "epoch 1/16 done" in run.output
+    assert {"--lr", "--batch_size", "--epochs", "--warmup", "--crop_scale", "--freeze"} <= set(chosen(run))
+    spelled_out = train(tmp_path / "spelled out", *start, "--recipe", "scratch", *chosen(run))
+    assert difference(run.weights, spelled_out.weights) == 0 and "Chosen" not in spelled_out.output
+    assert "already finished" in train(tmp_path / "chosen", *start, "--epochs", 16).output
+    assert train(tmp_path / "chosen", *start, "--epochs", 17, "--auto_resume").column("epoch")[-1] == 16
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ("--lr 0.01", {"optimizer": "sgd", "lr": 0.01, "weight_decay": 4e-5, "head_lr_scale": 1}),
+        ("--lr_per_256 0.32 --batch_size_per_gpu 16", {"optimizer": "sgd", "lr": 0.02, "batch_size": 16}),
+        ("--optimizer lamb --freeze 0 --no_label_smoothing", {"lr": 5e-3, "freeze": "0", "label_smoothing": False}),
+        ("--optimizer adamw --lr 0.002 --wd 0.5", {"lr": 0.002, "weight_decay": 0.5, "head_lr_scale": 1}),
+        ("--input_image_crop 0.9 --early_stop 1", {"input_image_crop": 0.9, "val_freq": 1, "warmup": 0.1}),
+        ("--recipe scratch", {"optimizer": "sgd", "lr": 0.1, "batch_size": 256, "crop_scale": [0.08, 1]}),
+    ],
+)
+def test_a_given_flag_wins_and_keeps_its_meaning(start, out, flags, wanted):
+    options = train(out, *start, "--epochs", 1, *flags.split()).options
+    assert {name: options[name] for name in wanted} == wanted
+
+
+def test_the_rate_follows_the_size_of_the_weights(start, tmp_path):
+    weights = torch.load(start[5])
+    torch.save({name: value / 4 if value.ndim == 4 else value for name, value in weights.items()}, tmp_path / "small")
+    large, small = (
+        train(tmp_path / f"{n}", *start, "--epochs", 1, "--load_parameters_from", file).options["lr"]
+        for n, file in enumerate([start[5], tmp_path / "small"])
+    )
+    assert large / small == pytest.approx(4, rel=0.1)
+
+
+@pytest.mark.parametrize(("launcher", "ranks"), [("alone", 1), ("hand", 2), ("horovod-gloo", 2)])
+def test_a_stopped_run_resumes_exactly(data, trained, tmp_path, out, launcher, ranks):
+    flags = ["--data_dir", data, "--arch", NET, "--load_parameters_from", trained.folder / "best.pth", "--epochs", 4]
+    flags += ["--num_classes", 4, "--freeze", 1, "--precision", "fp32", "--auto_resume"]
+    launch(launcher, ranks, out, *flags, status=None, env=events("train:8:SIGTERM:0"))
+    assert not (out / "train.done").exists()
+    run, whole = launch(launcher, ranks, out, *flags), launch(launcher, ranks, tmp_path / "whole", *flags)
+    assert difference(run.weights, whole.weights) == 0 and run.result == whole.result and "Resuming" in run.output
+
+
+def test_a_resumed_run_keeps_its_values_when_the_data_grows(start, data, tmp_path, out):
+    copy = shutil.copytree(data, tmp_path / "data")
+    first = train(out, *start, "--data_dir", copy, "--epochs", 1)
+    names, before = [word[2:] for word in chosen(first) if word.startswith("--")], first.options
+    make_images(copy / "train", 40, seed=5)
+    after = train(out, *start, "--data_dir", copy, "--epochs", 2, "--auto_resume").options
+    assert all(after[name] == before[name] for name in names) and after["images"]["train"] == 120
+    assert (
+        train(tmp_path / "new", *start, "--data_dir", copy, "--epochs", 1).options["batch_size"] != before["batch_size"]
+    )
+    assert "cannot change freeze" in refusal(out, *start, "--epochs", 3, "--auto_resume", "--freeze", 0)
