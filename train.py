@@ -34,7 +34,7 @@ from imtrain.options import summary
 from imtrain.options.assignments import Assignment, assign_runs, trains_all_folds
 from imtrain.options.feeding import build_sampler, open_feed
 from imtrain.options.parsed import Options
-from imtrain.options.plan import Plan, fit_batch, fit_recipe, make_plan
+from imtrain.options.plan import Plan, fit_batch, fit_layers, fit_rates, make_plan
 from imtrain.options.start import Start, read_start
 from imtrain.results import advice, resuming
 from imtrain.results.ending import Ending
@@ -232,9 +232,8 @@ def log_epoch(run: Run, training: Training, validation: Validation | None, val_s
     row_before = training.logger.last_row
     training.log(utils.Step("epoch", progress.epoch), values)
     if validation:
-        training.log(
-            utils.Step("class_top1", progress.epoch), recall_by_class(validation.outputs, run.plan.data.classes)
-        )
+        by_class = recall_by_class(validation.outputs, run.plan.data.classes)
+        training.log(utils.Step("class_top1", progress.epoch), by_class)
     if run.cluster.is_main:
         advice.after_epoch(values, row_before, training.updater.scale.is_dynamic)
 
@@ -325,8 +324,8 @@ def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
 
 
 def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) -> tuple[Run, Training]:
-    model, has_new_head = starting_model(plan, start)
-    plan = fit_recipe(plan, start, model, has_new_head)
+    built = starting_model(plan, start)
+    plan, model = fit_layers(plan, start, built), built.model
     opt, cluster, precision, folder = plan.opt, plan.cluster, plan.precision, plan.folder
     if opt.zero_head and not start.resumes:
         stages.zero_head(model, opt.num_classes)
@@ -337,8 +336,8 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     rehearsal = Rehearsal(objective, precision, global_utils.loaded_size(opt, size), size)
     if opt.auto_batch_size:
         plan = fit_batch(plan, start.resumed, rehearsal.largest_batch, global_utils.smart_round)
-        plan = fit_recipe(plan, start, model, has_new_head)  # The rate follows the batch.
-        opt = plan.opt
+    plan = fit_rates(plan, start, built)
+    opt = plan.opt  # From here on, the plan is final.
     replica = rehearsal.replicate(cluster, opt.fp16_allreduce)
     updater = build_updater(plan, objective, masters)
     scheduler = global_utils.build_scheduler(opt, len(plan.data.train), cluster.size)
@@ -414,10 +413,10 @@ def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: Exit
     if cluster.is_main:
         training.saver.writer.wait()
         write_results(folder, ending, plan.settled(), opt.given)
-        done = resuming.done_record(
-            ending.result(), progress.epoch, asked, plan.chosen_values(), plan.data.history.draw
+        chosen, draw = plan.chosen_values(), plan.data.history.draw
+        global_utils.save_pyobj(
+            folder / DONE, resuming.done_record(ending.result(), progress.epoch, asked, chosen, draw)
         )
-        global_utils.save_pyobj(folder / DONE, done)
         advice.after_training(folder, opt.arch, ending.shown, opt.best_metric, progress.best_epoch)
     return ending.result()
 

@@ -35,7 +35,7 @@ def main() -> None:
             return json.loads((out / "result.json").read_text())["top1"]
 
         large: list[object] = ["--arch", "timm:resnet18.a1_in1k", "--input_image_size", 64, "--epochs", 4]
-        large += ["--optimizer", "adamw", "--lr", 2e-3, "--warmup", 0.5]
+        large += ["--optimizer", "adamw", "--lr", 2e-3, "--warmup", 0.5, "--recipe", "scratch"]
         student: list[object] = ["--arch", "cifar_resnet20", "--input_image_size", 32, "--epochs", 12]
         student += ["--lr", 0.05, "--warmup", 1, "--nesterov", "--wd", 5e-4]
         teacher = Path(work, "ResNet-18, fine-tuned 0/latest.pth")  # It has seen the same 3,000 images, and no more.

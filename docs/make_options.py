@@ -25,7 +25,10 @@ INTRODUCTION = """# Options
 - A run's `options.yaml` is such a file. It gives back what you chose for that run. It does not give back the run's
   folder, its resume flags, or values that were worked out, such as a rate that was scaled to the batch.
 
-Epochs count from 0. The effective batch is the batch per rank × ranks × `--batches_per_allreduce`."""
+The defaults below are for training from scratch. A run from weights has [others](fine-tuning.md).
+
+The log counts epochs from 1. Flags and files count them from 0. The effective batch is the batch per rank ×
+ranks × `--batches_per_allreduce`. If an epoch's last update has fewer images, its rate is lower in proportion."""
 
 SCHEDULES = """
 With t going from 0 at the end of the warm-up to 1 at the end of training:

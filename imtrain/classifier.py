@@ -15,7 +15,7 @@ from torch import Tensor
 from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.loader import Loader
 from imtrain.data.pipeline.normalising import Normaliser
-from imtrain.data.pipeline.ranges import describe_range
+from imtrain.data.pipeline.ranges import WHOLE_16_BITS, describe_range
 from imtrain.data.pipeline.sampler import evaluation_requests
 from imtrain.data.pipeline.views import Views
 from imtrain.data.sources.data import pixel_range_of
@@ -104,6 +104,8 @@ class Classifier:
         if self.preprocessing.pixel_range:
             return dataclasses.replace(images, pixel_range=PixelRange(*self.preprocessing.pixel_range))
         found = pixel_range_of([images], self.has_16_bit_scale)
-        if found and not self.has_16_bit_scale:
+        if self.has_16_bit_scale:
+            found = found or WHOLE_16_BITS
+        elif found:
             log.warning("The model was trained on images of 8 bits. %s", describe_range(found))
         return dataclasses.replace(images, pixel_range=found)

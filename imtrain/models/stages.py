@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
+from imtrain.models.probing import probe_images, watching
 from imtrain.system.errors import UserError
 
 HOLDS_THE_STAGES = 0.8  # A part with more than this share of the weight tensors is a container, and no stage.
@@ -83,6 +85,15 @@ def _head_weights(model: nn.Module, classes: int, flag: str) -> list[str]:
     if head := find_stages(model, classes).head:
         return head
     raise UserError(f"{flag} finds no head: the model does not end in a layer with {classes} outputs. Drop the flag.")
+
+
+def head_gives_the_logits(model: nn.Module, classes: int, size: int) -> bool:
+    """Only then can it start at zero. SqueezeNet's is followed by a ReLU, through which it would never learn."""
+    outputs = []
+    heads = map(model.get_submodule, head_layers(model, classes))
+    with watching(heads, lambda layer, inputs, output: outputs.append(output)), torch.no_grad():
+        logits = model.eval()(probe_images(model, size))
+    return any(output is logits for output in outputs)
 
 
 def zero_head(model: nn.Module, classes: int) -> None:

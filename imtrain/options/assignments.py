@@ -5,7 +5,7 @@ import os
 
 from imtrain.cluster.interface import Cluster
 from imtrain.options.parsed import Options
-from imtrain.results.run_folder import RunFolder, fold_name
+from imtrain.results.run_folder import RESULT, RunFolder, fold_name
 from imtrain.system.errors import UserError
 
 
@@ -45,7 +45,8 @@ def _check_top_folder(opt: Options) -> None:
     if opt.evaluate_only or opt.dataloader_testing:
         return
     top = opt.record(RunFolder)
-    if top.checkpoints() if trains_all_folds(opt) else top.holds_folds():
+    holds_summary = top.holds_folds() and (top / RESULT).exists() and not top.holds_a_run()
+    if top.checkpoints() if trains_all_folds(opt) else holds_summary:
         raise UserError(
             f"{top.path} holds another kind of run, whose results would be lost. Choose another --save_dir."
         )

@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from imtrain.data.sources.data import Data
-from imtrain.models.stages import find_stages
+from imtrain.models.building import Built
+from imtrain.models.stages import find_stages, head_gives_the_logits
 from imtrain.options.parsed import Options
 from imtrain.results.checkpoint import Checkpoint
 
@@ -25,7 +26,7 @@ TUNED_BATCH, TUNED_IMAGES = 32, 1000
 # By the number of training images: several updates in an epoch, and large batches only where they leave hundreds.
 BATCHES = ((100, 8), (200, 16), (20_000, 32), (100_000, 64), (math.inf, 128))
 MIN_BATCH_PER_RANK = 8  # For batch norm.
-EPOCHS = 8
+EPOCHS = 7
 # AdamW's peak rate. Batch norm makes a layer indifferent to the scale of its weights, so there it is a share of them.
 RATE_PER_WEIGHT, RATE_WITHOUT_BATCH_NORM, HEAD_RATE = 0.025, 2e-4, 8e-3
 SGD_RATE = 0.005
@@ -34,8 +35,10 @@ SGD_RATE = 0.005
 def fine_tunes(opt: Options, resumed: Checkpoint | None) -> bool:
     if opt.recipe != "auto" or opt.evaluate_only:
         return opt.recipe == "finetune" and not opt.evaluate_only
-    if resumed:
-        return resumed.options.get("recipe") == "finetune"
+    if resumed and "recipe" in resumed.options:
+        return resumed.options["recipe"] == "finetune"
+    if resumed:  # Of format 1. If it began from weights, it keeps its values too.
+        return bool(resumed.options["pretrained"] or resumed.options["load_parameters_from"])
     return bool(opt.pretrained or opt.load_parameters_from)
 
 
@@ -66,9 +69,9 @@ def chosen_for_data(opt: Options, data: Data, crop: str, ranks: int) -> dict[str
     values["epochs"] = max(wanted, math.ceil(2 * opt.warmup), opt.start_epoch + 1, *stages)
     epochs = opt.epochs if "epochs" in opt.given else values["epochs"]
     values["warmup"] = round(epochs / 10, 2)
-    # Scoring an image costs about a third of training on one. This keeps it to a tenth of the run.
+    # Scoring an image costs about a third of training on one. This keeps it to about a fifteenth of the run.
     if not opt.early_stop:
-        values["val_freq"] = min(epochs, math.ceil(10 * val_images / (3 * images)))
+        values["val_freq"] = min(epochs, math.ceil(15 * val_images / (3 * images)))
 
     if crop == "resized" and not opt.no_data_augment:
         values |= {"crop_scale": [0.7, 1.0], "input_image_crop": 1.0}
@@ -77,31 +80,41 @@ def chosen_for_data(opt: Options, data: Data, crop: str, ranks: int) -> dict[str
     return _open(opt, values)
 
 
-def chosen_for_model(opt: Options, model: nn.Module, has_new_head: bool, images: int, batch: int) -> dict[str, Any]:
-    _, stages, head = find_stages(model, opt.num_classes)
-    has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in model.modules())
+def _has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(layer, _BatchNorm) for layer in model.modules())
+
+
+def chosen_for_layers(opt: Options, built: Built, images: int) -> dict[str, Any]:
+    _, stages, head = find_stages(built.model, opt.num_classes)
     values: dict[str, Any] = {}
     if head and len(stages) >= 4:
         # With few images, more of a CNN is best left as it is. A transformer loses too much by that.
-        freezes_half = has_batch_norm and images < TUNED_IMAGES / 2
+        freezes_half = _has_batch_norm(built.model) and images < TUNED_IMAGES / 2
         values["freeze"] = str(len(stages) // (2 if freezes_half else 4))
-    if head and has_new_head and "weight_init" not in opt.given:
-        values["zero_head"] = True
+    if built.has_new_head and "weight_init" not in opt.given:
+        values["zero_head"] = head_gives_the_logits(built.model, opt.num_classes, opt.input_image_size)
+    return _open(opt, values)
 
-    size = min(1, math.sqrt(images / TUNED_IMAGES)) * math.sqrt(batch / TUNED_BATCH)
-    frozen = opt.freeze if "freeze" in opt.given else values.get("freeze", "0")
-    trained = [name for stage in stages[int(frozen) if frozen.isdigit() else 0 :] for name in stage]
-    matrices = [weight for weight in map(model.get_parameter, trained) if weight.ndim > 1] or [*model.parameters()]
-    typical_weight = statistics.median(weight.detach().square().mean().sqrt().item() for weight in matrices)
-    rate = min(RATE_PER_WEIGHT * typical_weight, HEAD_RATE) if has_batch_norm else RATE_WITHOUT_BATCH_NORM
-    if opt.freeze == "backbone":
-        rate = HEAD_RATE
+
+def chosen_for_rates(opt: Options, built: Built, images: int, batch: int) -> dict[str, Any]:
+    """Once the layers are frozen and the batch is final. Other optimizers keep their own default rates."""
+    if "lr" in opt.given or "lr_per_256" in opt.given or opt.optimizer not in ("sgd", "adam", "adamw"):
+        return {}
     if opt.optimizer == "sgd":
-        values["lr"] = _rounded(SGD_RATE * batch / TUNED_BATCH)
-    elif opt.optimizer in ("adam", "adamw"):
-        values["lr"] = _rounded(rate * size)
-        if head and has_new_head and rate < HEAD_RATE and _open(opt, {"lr": None}):
-            values["head_lr_scale"] = _rounded(HEAD_RATE / rate)
+        return {"lr": _rounded(SGD_RATE * batch / TUNED_BATCH)}
+    _, stages, head = find_stages(built.model, opt.num_classes)
+    weights = [built.model.get_parameter(name) for stage in stages for name in stage]
+    matrices = [weight.detach().float() for weight in weights if weight.requires_grad and weight.ndim > 1]
+    sizes = [matrix.square().mean().sqrt().item() for matrix in matrices]
+    if stages and not sizes:  # Only the head trains.
+        rate = HEAD_RATE
+    elif sizes and _has_batch_norm(built.model):
+        rate = min(RATE_PER_WEIGHT * statistics.median(sizes), HEAD_RATE)
+    else:
+        rate = RATE_WITHOUT_BATCH_NORM
+    values = {"lr": _rounded(rate * math.sqrt(min(1, images / TUNED_IMAGES) * batch / TUNED_BATCH))}
+    if head and built.has_new_head and rate < HEAD_RATE:
+        values["head_lr_scale"] = _rounded(HEAD_RATE / rate)
     return _open(opt, values)
 
 

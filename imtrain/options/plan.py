@@ -8,14 +8,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 from imtrain.cluster.interface import Cluster
 from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.preprocessing import SMALL_IMAGE, Preprocessing
 from imtrain.data.sources.data import Data, pixel_range_of
 from imtrain.data.sources.datasets import DataFlags, TrainedOn, evaluation_data, training_data
 from imtrain.models.architecture import Architecture, check_arch
+from imtrain.models.building import Built
 from imtrain.options import fine_tuning
 from imtrain.options.assignments import Assignment
 from imtrain.options.batching import Batching, is_batch_open, plan_batching
@@ -188,15 +187,26 @@ def _with_outputs(opt: Options, data: Data) -> Data:
     return data.with_outputs(outputs)
 
 
-def fit_recipe(plan: Plan, start: Start, model: nn.Module, has_new_head: bool) -> Plan:
-    """The plan with those choices of the fine-tuning recipe that take the weights."""
-    if plan.opt.recipe != "finetune" or start.resumes:
-        return plan
-    images, batching = len(plan.data.train), plan.batching
-    chosen = fine_tuning.chosen_for_model(plan.opt, model, has_new_head, images, min(images, batching.effective_batch))
-    batching = dataclasses.replace(batching, lr=chosen.get("lr", batching.lr))
+def _with_chosen(plan: Plan, chosen: dict[str, Any]) -> Plan:
+    batching = dataclasses.replace(plan.batching, lr=chosen.get("lr", plan.batching.lr))
     opt = plan.inherited.replaced(**chosen)
     return dataclasses.replace(plan, inherited=opt, batching=batching, chosen=(*plan.chosen, *chosen))
+
+
+def fit_layers(plan: Plan, start: Start, built: Built) -> Plan:
+    """The plan with the fine-tuning recipe's choice of what to freeze, which takes the model."""
+    if plan.opt.recipe != "finetune" or start.resumes:
+        return plan
+    return _with_chosen(plan, fine_tuning.chosen_for_layers(plan.opt, built, len(plan.data.train)))
+
+
+def fit_rates(plan: Plan, start: Start, built: Built) -> Plan:
+    """The plan with that recipe's rates, which follow the weights and the batch."""
+    if plan.opt.recipe != "finetune" or start.resumes:
+        return plan
+    images = len(plan.data.train)
+    batch = min(images, plan.batching.effective_batch)
+    return _with_chosen(plan, fine_tuning.chosen_for_rates(plan.opt, built, images, batch))
 
 
 def fit_batch(

@@ -117,7 +117,7 @@ def earlier_result(
         if folder.auto_resume and done["epochs"] >= asked["epochs"]:
             raise _would_relabel(folder.path, changes)
         return None
-    log.info("%s is already finished. Its best.pth has a top1 of %.2f.", folder.path, done["best_top1"])
+    log.info("%s is already finished, with a top1 of %.2f.", folder.path, done.get("best_top1", done["top1"]))
     return {
         name: value
         for name, value in done.items()

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import timm
 import torch
+import torchvision
 from helpers import NET, difference, events, launch, make_images, refusal, train
 
 
@@ -25,12 +26,12 @@ def chosen(run):
 
 def test_the_printed_flags_give_the_same_run_without_the_recipe(start, tmp_path):
     run = train(tmp_path / "chosen", *start)
-    assert run.result["top1"] > 90 and run.options["optimizer"] == "adamw" and "epoch 1/16 done" in run.output
+    assert run.result["top1"] > 90 and run.options["optimizer"] == "adamw" and "epoch 1/14 done" in run.output
     assert {"--lr", "--batch_size", "--epochs", "--warmup", "--crop_scale", "--freeze"} <= set(chosen(run))
     spelled_out = train(tmp_path / "spelled out", *start, "--recipe", "scratch", *chosen(run))
     assert difference(run.weights, spelled_out.weights) == 0 and "Chosen" not in spelled_out.output
-    assert "already finished" in train(tmp_path / "chosen", *start, "--epochs", 16).output
-    assert train(tmp_path / "chosen", *start, "--epochs", 17, "--auto_resume").column("epoch")[-1] == 16
+    assert "already finished" in train(tmp_path / "chosen", *start, "--epochs", 14).output
+    assert train(tmp_path / "chosen", *start, "--epochs", 15, "--auto_resume").column("epoch")[-1] == 14
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,11 @@ def test_a_resumed_run_keeps_its_values_when_the_data_grows(start, data, tmp_pat
         train(tmp_path / "new", *start, "--data_dir", copy, "--epochs", 1).options["batch_size"] != before["batch_size"]
     )
     assert "cannot change freeze" in refusal(out, *start, "--epochs", 3, "--auto_resume", "--freeze", 0)
+
+
+def test_a_head_that_a_relu_follows_is_not_zeroed_and_learns(data, tmp_path, out):
+    torch.manual_seed(0)
+    torch.save(torchvision.models.squeezenet1_1().state_dict(), tmp_path / "weights")
+    flags = ["--arch", "squeezenet1_1", "--load_parameters_from", tmp_path / "weights", "--input_image_size", 40]
+    run = train(out, "--data_dir", data, *flags, "--epochs", 4, "--precision", "fp32")
+    assert "--no_zero_head" in chosen(run) and run.result["loss"] < 1  # A dead head gives ln 3.

@@ -198,7 +198,7 @@ class DeepPicture:
 
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:
         if self.pixel_range is None:
-            raise Unreadable("it is deeper than 8 bits, unlike the images that were looked at. Give --pixel_range")
+            raise Unreadable("it is deeper than 8 bits, and no range is known. Train with --pixel_range, or convert it")
         colour, opacity = self.values()
         inside = DeepValues(box.cut(colour), None if opacity is None else box.cut(opacity))
         return from_pillow(inside.in_8_bits(self.pixel_range))
