@@ -113,6 +113,8 @@ def earlier_result(
     if goes_back:
         return None
     before = done["options"] | {name: value for name, value in done.get("chosen", {}).items() if name in given}
+    if "recipe" in given:
+        before.setdefault("recipe", "scratch")  # The only one that runs of format 1 had.
     if changes := changed_options(before, asked, given):
         if folder.auto_resume and done["epochs"] >= asked["epochs"]:
             raise _would_relabel(folder.path, changes)
