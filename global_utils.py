@@ -8,20 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from imtrain.data.sources.flags import COLUMN_FLAGS, PLACE_FLAGS
 from imtrain.models.model_files import load_py_module_from_path as load_py_module_from_path
 from imtrain.models.model_files import names_python_file
 from imtrain.options import values
 from imtrain.options.parsed import Options
 from imtrain.options.parser import Group, Parser, add_switch
 from imtrain.options.rules import Clash, Need, apply_rules, needs_flag, needs_no_flag
+from imtrain.options.source_flags import add_source_flags
 from imtrain.options.values import amount, count, index, number, path, positive, positive_share, share
 from imtrain.system.errors import BAD_FLAGS, FlagError, UserError
 from imtrain.system.files import write_text
 from imtrain.system.log_handlers import ConsoleHandler, LogFileHandler
+from imtrain.system.sizes import Size
 
 FALLING_MODES, STEP_MODES = ("cosine", "linear", "poly"), ("step", "stagedecay")
 LR_MODES = (*FALLING_MODES, "partial_cosine", *STEP_MODES)
-BEST_METRICS = ("top1", "balanced_top1", "macro_f1", "auc", "loss")
+BEST_METRICS = ("top1", "balanced_top1", "macro_f1", "auc", "loss", "map", "micro_f1")
 RESIZE_STAGES = 4
 
 
@@ -46,7 +49,7 @@ def _run_flags(group: Group) -> None:
     add("--seed", type=number(int, 0, 2**32 - 1), default=0, help="decides initial weights, order and augmentation")
     add("--val_freq", type=count, default=1, metavar="N", help="validate after every Nth epoch, counted from the last")
     add("--best_metric", choices=BEST_METRICS, default="top1",
-        help="what chooses best.pth and stops early; a tie goes to the lower loss")
+        help="what chooses best.pth and stops early; with --multi_label, map unless given")
     add("--wandb", metavar="PROJECT", help="log to this Weights & Biases project too (pip install wandb)")
     add("--early_stop", type=count, metavar="N", help="stop after N epochs without a better score")
     switch("--deterministic", "deterministic GPU kernels, for bit-exact repeats there too")
@@ -147,24 +150,26 @@ def _fine_tuning_flags(group: Group) -> None:
 
 def _data_flags(group: Group) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
-    add("--data_dir", type=path, metavar="DIR", help="train/ and val/ of class folders, class folders alone, or a pack")
+    add("--data_dir", type=path, metavar="DIR",
+        help="class folders, alone or in train/ and val/; a zip or tar of those; shards; or a pack")
     add("--dataset", choices=("folder", "imagenet", "cifar10", "cifar100", "fashion_mnist", "demo"), default="folder",
         help="imagenet maps WordNet folder names to the standard 1,000 indices; demo is generated")
-    add("--train_list", type=path, metavar="FILE", help="a table of image and label, with paths below --data_dir")
-    add("--val_list", type=path, metavar="FILE", help="the same for validation")
-    add("--group_column", metavar="NAME",
-        help="the lists' column, by header or number from 1, whose groups stay on one side of every split")
+    add_source_flags(group)
     add("--val_fraction", type=positive_share, default=0.1, help="share held out where there is no validation split")
     add("--batch_size", type=count, default=256, help="over all ranks")
     add("--batch_size_per_gpu", type=count, help="for each rank; of the two batch flags, the later one wins")
     switch("--auto_batch_size", "split a given batch into parts that fit in memory, or choose the largest that fits")
     add("--workers_per_gpu", type=index, default=6, help="loader processes, capped by each rank's cores")
-    add("--input_image_size", type=count, default=224, help="built-in sets and given weights bring their own")
-    add("--input_image_crop", type=positive_share, default=0.875,
-        help="evaluation resizes the short side to size / crop")
-    add("--crop", choices=("auto", "resized", "pad"), default="auto",
-        help="resized: random resized crop. pad: pad by 4 and crop, and evaluate the whole image. auto: pad to 64 px")
-    add("--val_image_size", type=count, help="size for evaluation (default: --input_image_size)")
+    add("--input_image_size", type=values.size, default=224, metavar="SIZE",
+        help="a side, or HEIGHTxWIDTH; built-in sets and given weights bring their own")
+    add("--input_image_crop", type=number(float, 0, 2, strict=True), default=0.875,
+        help="evaluation resizes to size / crop, and takes the centre")
+    add("--crop", choices=("auto", "resized", "pad", "fit"), default="auto",
+        help="resized: random resized crop. pad: pad by 4 and crop, and evaluate the whole image. "
+             "fit: the whole image with its shape kept. auto: pad up to 64 px, fit for long images, else resized")
+    add("--crop_mode", choices=("center", "squash", "border"), default="center",
+        help="with the resized crop, evaluation's resize covers the size, is squashed to it, or fits into it")
+    add("--val_image_size", type=values.size, metavar="SIZE", help="size for evaluation (default: --input_image_size)")
     add("--interpolation", choices=("bilinear", "bicubic", "lanczos", "nearest"), default="bilinear",
         help="the filter for resizing")
     add("--mean", type=amount, nargs="+", default=[0.485, 0.456, 0.406], help="one value or three, from 0 to 1")
@@ -174,11 +179,12 @@ def _data_flags(group: Group) -> None:
     add("--crop_scale", type=positive_share, nargs=2, default=[0.08, 1.0], metavar=("MIN", "MAX"),
         help="the random crop's share of the area")
     add("--crop_ratio", type=positive, nargs=2, default=[3 / 4, 4 / 3], metavar=("MIN", "MAX"),
-        help="the random crop's width over its height")
+        help="the random crop's aspect, as a multiple of the input's")
     switch("--no_hflip", "no random mirroring")
     switch("--vflip", "random upside-down flips")
     add("--rotate", type=number(float, 0, 180), metavar="DEGREES", help="random rotation by up to so many degrees")
-    add("--progressive_resize", type=count, metavar="N", help="start at N px and grow to the full size in four stages")
+    add("--progressive_resize", type=values.size, metavar="SIZE",
+        help="start at this size or short side, and grow to the full size in four stages")
     switch("--no_data_augment", "train on the evaluation transform")
     switch("--auto_augment", "AutoAugment's ImageNet policy, or its CIFAR policy up to 64 px")
     add("--rand_augment", metavar="M", help="RandAugment at magnitude M (0 to 10), or timm's policy string")
@@ -203,7 +209,8 @@ def _distillation_flags(group: Group) -> None:
     add("--teacher_arch", type=values.architecture, help="as --arch (default: that of the teacher's checkpoint)")
     switch("--teacher_pretrained", "the teacher has its published weights")
     add("--teacher_load_parameters_from", type=path, metavar="FILE", help="the teacher's weights")
-    add("--teacher_input_image_size", type=count, help="images load at the larger size (default: the student's)")
+    add("--teacher_input_image_size", type=values.size, metavar="SIZE",
+        help="images load at the larger size (default: the student's)")
     add("--teacher_logit_weight", type=amount, default=1.0, help="of cross entropy against the teacher's softmax")
     add("--teacher_temperature", type=positive, default=1.0, help="softens both sides; the loss grows by its square")
     add("--teacher_feature_weight", type=amount, default=0.0, help="of smooth-L1 on features, summed over stages")
@@ -256,7 +263,6 @@ NEEDS = [
     needs_flag("num_cv_folds", "cv_id", "num_job_splits"),
     needs_flag("num_job_splits", "job_id"),
     needs_flag("evaluate_only", "evaluate_train"),
-    needs_flag("train_list", "group_column"),
     needs_flag("apex", "apex_opt_level"),
     needs_flag("warmup", "warmup_from"),
     needs_flag("grad_clip", "grad_clip_mode"),
@@ -266,16 +272,17 @@ NEEDS = [
     needs_flag("mixup", "mixup_alpha"),
     needs_flag("cutmix", "cutmix_alpha"),
     needs_flag("label_smoothing", "label_smoothing_eps"),
-    needs_flag("bce_loss", "bce_target_thresh"),
     needs_flag("teacher_arch", "teacher_pretrained"),
     needs_flag("teacher_logit_weight", "teacher_temperature"),
     needs_flag("teacher_feature_weight", "target_downsample_ratio", "ts_proj_no_bn", "ts_proj_no_relu", "ts_clip"),
-    needs_no_flag("num_cv_folds", "val_fraction", "val_list"),
+    needs_no_flag("num_cv_folds", "val_fraction", "val_list", "val_dir"),
     needs_no_flag("independent_training", "sync_bn", "fp16_allreduce"),
     needs_no_flag("no_data_augment", "auto_augment", "rand_augment", "trivial_augment", "color_jitter", "random_erase"),
     needs_no_flag("no_data_augment", "crop_scale", "crop_ratio", "vflip", "rotate"),
     needs_no_flag("sync_bn", "grad_checkpointing"),  # The recomputation would use each rank's own statistics.
-    Need(["crop_scale", "crop_ratio"], ["crop"], lambda opt: opt.crop != "pad", "--crop resized"),
+    Need(["crop_scale", "crop_ratio", "crop_mode"], ["crop"],
+         lambda opt: opt.crop in ("auto", "resized"), "--crop resized"),
+    Need(["bce_target_thresh"], ["bce_loss", "multi_label"], lambda opt: opt.bce_loss or opt.multi_label, "--bce_loss"),
     Need(["layer_decay"], ["freeze"], lambda opt: opt.freeze != "backbone", "a run without --freeze backbone"),
     Need(["num_job_splits"], ["job_id", "cv_id"],
          lambda opt: opt.job_id is not None and opt.cv_id is None, "--job_id, and no --cv_id"),
@@ -295,10 +302,10 @@ NEEDS = [
     Need(["adadelta_rho", "adadelta_eps"], ["optimizer"],
          lambda opt: opt.optimizer == "adadelta", "--optimizer adadelta"),
     Need(["data_dir"], ["dataset"], lambda opt: opt.dataset != "demo", "a --dataset other than demo"),
-    Need(["train_list", "val_list"], ["dataset"],
+    Need([*PLACE_FLAGS, *COLUMN_FLAGS, "exclude"], ["dataset"],
          lambda opt: opt.dataset in ("folder", "imagenet"), "--dataset folder or imagenet"),
-    Need(["input_image_crop"], ["crop"],
-         lambda opt: opt.crop != "pad" or opt.input_image_crop == 1, "--crop resized: pad evaluates the whole image"),
+    Need(["input_image_crop"], ["crop"], lambda opt: opt.crop in ("auto", "resized") or opt.input_image_crop == 1,
+         "--crop resized: pad and fit evaluate the whole image"),
     Need(["teacher_arch", "teacher_input_image_size", "teacher_logit_weight", "teacher_temperature",
           "teacher_feature_weight"], ["teacher_pretrained", "teacher_load_parameters_from"],
          has_teacher, "a teacher's weights: --teacher_pretrained or --teacher_load_parameters_from"),
@@ -454,22 +461,31 @@ def smart_round(x: float, base: int | None = None) -> int:
     return max(base, round(x / base) * base)
 
 
-def training_size(opt: Options, epoch: int) -> int:
+def training_size(opt: Options, epoch: int) -> Size:
     """The image size in that epoch: one of few, so few shapes to compile, and the full one in the last epoch."""
-    first, full = opt.progressive_resize, opt.input_image_size
+    full = Size.of(opt.input_image_size)
     stages = min(RESIZE_STAGES, opt.epochs)
     stage = epoch * stages // opt.epochs
-    if not first or stage >= stages - 1:
+    if not opt.progressive_resize or stage >= stages - 1:
         return full
+    first = full.scaled_to(opt.progressive_resize)
     if stage == 0:
         return first
-    between = smart_round(first + (full - first) * stage / (stages - 1))
-    return min(full, max(first, between))
+
+    def between(low: int, high: int) -> int:
+        return min(high, max(low, smart_round(low + (high - low) * stage / (stages - 1))))
+
+    return Size(*map(between, first, full))
 
 
-def loaded_size(opt: Options, size: int) -> int:
+def loaded_size(opt: Options, size: Size) -> Size:
     """Images are loaded at the teacher's size where that is larger, and shrunk for the student."""
-    return max(size, opt.teacher_input_image_size or 0)
+    if not opt.teacher_input_image_size:
+        return size
+    # In the student's shape, so that it is trained on the crops that it is evaluated on.
+    teachers = Size.of(opt.teacher_input_image_size)
+    factor = max(1, teachers.height / size.height, teachers.width / size.width)
+    return Size(round(factor * size.height), round(factor * size.width))
 
 
 def save_pyobj(filename: Path | str, data: Any) -> None:

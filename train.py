@@ -41,13 +41,14 @@ from imtrain.results.ending import Ending
 from imtrain.results.folds import begin_fold, summarise_folds
 from imtrain.results.report import write_results
 from imtrain.results.run_folder import BEST, CURVES, DONE, HISTORY, LATEST, LOG, OPTIONS, RunFolder, new_run_dir
-from imtrain.results.scores import recall_by_class
+from imtrain.results.scores import scores_by_class
 from imtrain.results.split_files import write_split_files, writing_split_files
 from imtrain.results.validation import OutputTable, Validation
 from imtrain.results.wandb_log import WandbLog
 from imtrain.system import settings
 from imtrain.system.errors import DataFailure, Stopped, UserError, run_command
 from imtrain.system.files import strict_json, write_text
+from imtrain.system.sizes import Size
 from imtrain.training.compiling import KernelFlags, tuned_kernels
 from imtrain.training.distillation import Distillation, DistillationFlags
 from imtrain.training.ema import EMA
@@ -211,15 +212,16 @@ def score_best(run: Run, training: Training, name: str = "val") -> Validation | 
     if best is None:
         return None
     precision = Precision(best.precision, run.cluster.device)
-    return validate(run, ready_to_score(best, run.opt.arch, precision, run.opt.val_image_size), precision, name=name)
+    return validate(
+        run, ready_to_score(best, run.opt.arch, precision, run.plan.preprocessing.val_size), precision, name=name
+    )
 
 
 def log_epoch(run: Run, training: Training, validation: Validation | None, val_seconds: float) -> None:
     progress, means = training.progress, training.metric.read()
     values = {
         "lr": progress.lr,
-        "train_loss": means.pop("loss"),
-        "train_top1": means.pop("top1"),
+        **{f"train_{name}": means.pop(name) for name in ("loss", "top1") if name in means},
         "train_time": progress.seconds,
         "images_per_s": progress.position / progress.seconds,
         "data_wait": progress.data_wait,
@@ -232,8 +234,8 @@ def log_epoch(run: Run, training: Training, validation: Validation | None, val_s
     row_before = training.logger.last_row
     training.log(utils.Step("epoch", progress.epoch), values)
     if validation:
-        by_class = recall_by_class(validation.outputs, run.plan.data.classes)
-        training.log(utils.Step("class_top1", progress.epoch), by_class)
+        series, by_class = scores_by_class(validation.outputs, run.plan.data.classes)
+        training.log(utils.Step(series, progress.epoch), by_class)
     if run.cluster.is_main:
         advice.after_epoch(values, row_before, training.updater.scale.is_dynamic)
 
@@ -278,15 +280,15 @@ def train_epochs(run: Run, training: Training) -> Ending:
 # Building a run
 
 
-def model_sizes(opt: Options) -> list[int]:
+def model_sizes(opt: Options) -> list[Size]:
     """The smallest and the largest image size of training."""
-    return [global_utils.training_size(opt, 0), opt.input_image_size]
+    return [global_utils.training_size(opt, 0), Size.of(opt.input_image_size)]
 
 
 def starting_model(plan: Plan, start: Start) -> Built:
     opt = plan.opt
     settings.seed_everything(plan.assignment.seed, plan.cluster.device)
-    sizes = [*model_sizes(opt), opt.val_image_size]
+    sizes = [*model_sizes(opt), plan.preprocessing.val_size]
     return build_model(plan.architecture, opt.record(ModelFlags), start.weights, sizes, plan.cluster, plan.settled())
 
 
@@ -298,7 +300,7 @@ def build_objective(plan: Plan, start: Start, model: nn.Module) -> Objective:
         teacher = Teacher(opt.record(TeacherFlags), start.teacher, plan.describe(), model_sizes(opt), device)
         distillation = Distillation(model, teacher, opt.record(DistillationFlags))
         plan.precision.convert(teacher.model)
-    label_loss = utils.build_label_loss(opt, plan.data.train.counts())
+    label_loss = utils.build_label_loss(opt, plan.data.train.counts(), len(plan.data.train))
     return Objective(model, label_loss, distillation, frozen_norms).to(device)
 
 
@@ -318,7 +320,7 @@ def build_updater(plan: Plan, objective: Objective, masters: dict[Tensor, Tensor
 def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
     """Start the loader's workers, once the plan is final. `held` closes what a run opens."""
     summary.log_setting(plan)
-    feed = held.enter_context(open_feed(plan, global_utils.loaded_size(plan.opt, plan.opt.input_image_size)))
+    feed = held.enter_context(open_feed(plan, global_utils.loaded_size(plan.opt, plan.preprocessing.size)))
     feed.give_up_waiting(stop, plan.opt.dist_timeout)
     return Run(plan.opt, plan, plan.cluster, plan.folder, feed, stop)
 
@@ -328,12 +330,14 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     plan, model = fit_layers(plan, start, built), built.model
     opt, cluster, precision, folder = plan.opt, plan.cluster, plan.precision, plan.folder
     if opt.zero_head and not start.resumes:
-        stages.zero_head(model, opt.num_classes)
+        stages.zero_head(model, opt.num_classes, plan.data.tag_shares)
     ema = EMA(model, opt.ema_decay) if opt.ema else None
     objective = build_objective(plan, start, model)
     masters = precision.convert(objective)
-    size = opt.input_image_size
-    rehearsal = Rehearsal(objective, precision, global_utils.loaded_size(opt, size), size)
+    size = plan.preprocessing.size
+    rehearsal = Rehearsal(
+        objective, precision, global_utils.loaded_size(opt, size), size, opt.num_classes if opt.multi_label else 0
+    )
     if opt.auto_batch_size:
         plan = fit_batch(plan, start.resumed, rehearsal.largest_batch, global_utils.smart_round)
     plan = fit_rates(plan, start, built)
@@ -344,7 +348,7 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     run = open_run(plan, stop, held)
 
     progress = Progress(opt.start_epoch)
-    metric = utils.Metric(["loss", "top1"], cluster)
+    metric = utils.Metric("loss", cluster)
     meter = utils.ProgressMeter(progress, opt.epochs, len(plan.data.train), opt.num_classes)
     logger = utils.Logger(folder / HISTORY if cluster.is_main else None)
     curves = utils.TBLog(folder / CURVES if cluster.is_main else None)
@@ -426,9 +430,13 @@ def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: E
     plan = make_plan(assignment, start, cluster)
     model = starting_model(plan, start).model
     plan.precision.convert(model)
-    validation = validate(open_run(plan, stop, held), model, plan.precision)
-    ending = Ending(validation, is_on_training_images=plan.data.scores_training)
+    run = open_run(plan, stop, held)
+    validation = validate(run, model, plan.precision)
+    test = validate(run, model, plan.precision, name="test") if plan.data.test else None
+    ending = Ending(validation, test=test, is_on_training_images=plan.data.scores_training)
     log.info("%s", validation.describe())
+    if test:
+        log.info("On the test split: %s", test.describe())
     if plan.data.scores_training:
         log.info("These are the training images. The weights have seen them, so this says nothing about new ones.")
     if cluster.is_main:

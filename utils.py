@@ -182,9 +182,34 @@ class ClassWeighted(nn.Module):
         return weights * self.loss(logits, target)
 
 
-def build_label_loss(opt: Options, class_counts: np.ndarray) -> nn.Module:
+class TagLoss(nn.Module):
+    """For --multi_label: each class is a choice between two. Binary cross entropy, averaged over the classes."""
+
+    weights: Tensor
+
+    def __init__(self, smoothing: float, threshold: float | None, shares: np.ndarray) -> None:
+        """A class that this share of the images has counts as much where it is present as where it is absent."""
+        super().__init__()
+        self.smoothing, self.threshold = smoothing, threshold
+        sides = np.stack([1 - shares, shares])
+        weights = np.divide(0.5, sides, out=np.ones_like(sides), where=sides > 0)
+        self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32), persistent=False)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        rows = target * (1 - 2 * self.smoothing) + self.smoothing
+        if self.threshold is not None:
+            rows = (rows > self.threshold).to(logits.dtype)
+        if_absent, if_present = self.weights
+        weights = if_absent.lerp(if_present, target)
+        return F.binary_cross_entropy_with_logits(logits, rows, weights, reduction="none").mean(1)
+
+
+def build_label_loss(opt: Options, class_counts: np.ndarray, images: int) -> nn.Module:
     """From logits and targets to a loss for each image."""
     smoothing = opt.label_smoothing_eps if opt.label_smoothing else 0
+    if opt.multi_label:
+        shares = class_counts / images if opt.class_weights else np.full(len(class_counts), 0.5)
+        return TagLoss(smoothing, opt.bce_target_thresh, shares)
     loss = BinaryLoss(smoothing, "none", opt.bce_target_thresh) if opt.bce_loss else LabelSmoothLoss(smoothing, "none")
     return ClassWeighted(loss, class_counts) if opt.class_weights else loss
 
@@ -194,7 +219,7 @@ def build_label_loss(opt: Options, class_counts: np.ndarray) -> nn.Module:
 
 class Step(NamedTuple):
     series: str
-    """`update` for the epoch's running means, `epoch` for its end, and `class_top1` for its score in each class."""
+    """`update` for the epoch's running means, `epoch` for its end, and `class_top1` or `class_ap` by class."""
     number: int
     """Of the update, or else of the epoch."""
 
@@ -255,7 +280,8 @@ class ProgressMeter:
         self.refreshed_at, self.done_at_refresh = now, self.done
         seconds_per_image = (now - self.started_at) / max(1, self.done - self.done_at_start)
         left = tqdm.format_interval((self.total - self.done) * seconds_per_image)
-        self.figures = f"loss {means['loss']:.3f}  top1 {means['top1']:.1f}  {self.rate.val:,.0f} img/s  {left} left"
+        top1 = f"  top1 {means['top1']:.1f}" if "top1" in means else ""
+        self.figures = f"loss {means['loss']:.3f}{top1}  {self.rate.val:,.0f} img/s  {left} left"
         self.bar.n = self.done
         self.bar.set_description_str(f"{self.epoch}  {self.figures}")
 
@@ -272,8 +298,7 @@ class ProgressMeter:
                 line += (
                     f"  val {describe_scores(values, self.classes, 'val_')}{describe_skipped(values['val_skipped'])}"
                 )
-            if "ema_top1" in values:
-                line += f"  ema_top1 {values['ema_top1']:.2f}"
+            line += "".join(f"  {name} {values[name]:.2f}" for name in ("ema_top1", "ema_map") if name in values)
             speed = f"{values['images_per_s']:,.0f} img/s, data wait {values['data_wait']:.0%}"
             log.info("%s  (%s)", line, speed)
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchmarks import loader
 from benchmarks.common import ROOT, TRAIN, compare, last_logged_rate, linked_data_set, run
-from imtrain.data.sources.folders import walk_images
+from imtrain.data.sources.trees import walk_images
 from imtrain.results.writer import BackgroundWriter
 from imtrain.system.hardware import choose_device, core_share
 from utils import save_checkpoint

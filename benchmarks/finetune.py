@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.common import TRAIN, run
 from benchmarks.training import TIMM_FAST
-from imtrain.data.sources.folders import subfolders
+from imtrain.data.sources.trees import Tree
 from imtrain.system.hardware import choose_device, has_native_bf16
 
 PEERS_RECIPE = (
@@ -37,7 +37,13 @@ def imtrain(args: argparse.Namespace, seed: int, out: Path) -> Figures:
 def timm(args: argparse.Namespace, seed: int, out: Path) -> Figures:
     device = choose_device()
     command: list[object] = [sys.executable, args.timm / "train.py", "--data-dir", args.data, "--val-split", "val"]
-    command += ["--model", args.weights, "--pretrained", "--num-classes", len(subfolders(args.data / "train"))]
+    command += [
+        "--model",
+        args.weights,
+        "--pretrained",
+        "--num-classes",
+        len(Tree(args.data).subfolders(args.data / "train")),
+    ]
     command += ["--img-size", args.size, *PEERS_RECIPE.split(), "--lr", args.peer_lr, "--seed", seed]
     command += TIMM_FAST if has_native_bf16(device) else ["--channels-last", "--opt-kwargs", "fused=True"]
     command += ["--device", device.type, "-j", args.peer_workers, "--checkpoint-hist", 1]

@@ -15,8 +15,9 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.common import compare
 from imtrain.data.pipeline.workers import WorkerPool
-from imtrain.data.sources.folders import scan_class_folders
+from imtrain.data.sources.flags import SourceFlags
 from imtrain.data.sources.index import SETTLED_NS
+from imtrain.data.sources.layouts import find_source
 from imtrain.data.sources.split import Split
 
 CLASSES = 1000
@@ -29,6 +30,14 @@ def make_folders(root: Path, files: int) -> None:
         for number in range(1, files // CLASSES):
             os.link(first, folder / f"n{label:08d}_{number}.JPEG")
     time.sleep(SETTLED_NS / 1e9)
+
+
+def scan_class_folders(root: Path) -> Split:
+    """All that a start does to learn its images' names."""
+    source = find_source(SourceFlags(data_dir=str(root)))
+    assert source.train is not None
+    source.notes([split := source.train()])
+    return split
 
 
 def worker_growth(split: Split) -> float:

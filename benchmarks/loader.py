@@ -37,13 +37,13 @@ def imtrain_epoch(data: str, policy: str) -> Epoch:
     flags = ["--data_dir", data, "--save_dir", ".", "--dataloader_testing", "--cache", "off", *POLICIES[policy][0]]
     opt = parse_cmd_options([*flags, "--batch_size", str(BATCH)])
     plan = make_plan(Assignment(opt, ".", 0), Start(), Cluster(Node(cores=WORKERS)))
-    loader = HELD.enter_context(open_feed(plan, SIZE)).loader
+    loader = HELD.enter_context(open_feed(plan, plan.preprocessing.size)).loader
     sampler, epochs = build_sampler(plan), iter(range(2))
 
     def epoch() -> int:
         number = next(epochs)
         requests = [update.batches[0] for update in sampler.updates(number)]
-        return sum(len(batch.pixels) for batch in loader.batches("train", requests, SIZE, number))
+        return sum(len(batch.pixels) for batch in loader.batches("train", requests, plan.preprocessing.size, number))
 
     return epoch
 

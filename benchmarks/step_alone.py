@@ -7,10 +7,11 @@ import train
 from imtrain.data.pipeline.loader import Batch, Loader
 from imtrain.data.pipeline.sampler import Request
 from imtrain.system.errors import run_command
+from imtrain.system.sizes import Size
 
 
 class RepeatingLoader(Loader):
-    def batches(self, split: str, requests: Iterable[Request], size: int, epoch: int = 0) -> Iterator[Batch]:
+    def batches(self, split: str, requests: Iterable[Request], size: Size, epoch: int = 0) -> Iterator[Batch]:
         if split != "train":
             return super().batches(split, requests, size, epoch)
         wanted = list(requests)

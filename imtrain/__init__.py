@@ -1,6 +1,7 @@
 """imtrain from Python: `train()` and `load()`. They import torch when they are first used, so `--help` is quick."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from imtrain.system.errors import Stopped, UserError
@@ -29,5 +30,7 @@ def train(**options: Any) -> dict[str, Any]:
 def load(checkpoint: str | os.PathLike[str], arch: str | None = None) -> "Classifier":
     """A checkpoint's model, ready to `predict` and `embed`. A model from a Python file needs `arch="file.py:Name"`."""
     from imtrain.classifier import Classifier
+    from imtrain.results.checkpoint import read_checkpoint
+    from imtrain.results.run_folder import one_checkpoint
 
-    return Classifier(checkpoint, arch)
+    return Classifier(read_checkpoint(one_checkpoint(Path(checkpoint))), arch)

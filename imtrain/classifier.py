@@ -22,7 +22,9 @@ from imtrain.data.sources.data import pixel_range_of
 from imtrain.data.sources.loose import loose_images
 from imtrain.data.sources.split import Split
 from imtrain.models.features import head_input
-from imtrain.results.checkpoint import read_checkpoint
+from imtrain.models.probing import probe_images
+from imtrain.results.checkpoint import Checkpoint
+from imtrain.results.validation import as_probabilities
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import choose_device, core_share, has_native_bf16
 from imtrain.training.precision import Precision
@@ -49,15 +51,14 @@ class Answers(NamedTuple):
 class Classifier:
     """`classes` names the outputs. `module` is the torch model, in evaluation mode, on a GPU if there is one."""
 
-    def __init__(self, checkpoint: str | os.PathLike[str], arch: str | None = None) -> None:
-        saved = read_checkpoint(os.path.expanduser(checkpoint))
-        self.classes, self.preprocessing = saved.classes, saved.preprocessing
+    def __init__(self, saved: Checkpoint, arch: str | None = None) -> None:
+        self.classes, self.multi_label, self.preprocessing = saved.classes, saved.multi_label, saved.preprocessing
         self.has_16_bit_scale = saved.has_16_bit_scale
         self.device = choose_device()
         # The run's own precision and batch give the run's own answers, but emulating bf16 would take far too long.
         is_emulated = saved.precision == "bf16" and not has_native_bf16(self.device)
         self.precision = Precision("fp32" if is_emulated else saved.precision, self.device)
-        self.module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_image_size)
+        self.module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_size)
         self.batch_size = min(saved.options["micro_batch"], MAX_BATCH)
         self.normaliser = Normaliser(self.preprocessing, self.device)
 
@@ -71,15 +72,18 @@ class Classifier:
 
     def probabilities(self, batch: Tensor) -> Tensor:
         """Of normalised images on the device."""
-        return self.precision.logits(self.module, batch).softmax(1)
+        return as_probabilities(self.precision.logits(self.module, batch), self.multi_label)
 
     def embeddings(self, batch: Tensor) -> Tensor:
         with torch.no_grad(), self.precision.autocast():
             return head_input(self.module, batch.to(self.precision.input_type), len(self.classes))
 
+    def embedding_width(self) -> int:
+        return self.embeddings(probe_images(self.module, self.preprocessing.val_size)).shape[1]
+
     def _for_all(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
         split, table = loose_images(images, self.preprocessing.pixel_range is not None), torch.zeros(0)
-        with contextlib.closing(self.answers(split, compute)) as batches:
+        with contextlib.closing(self.answers(split, compute, self.batch_size)) as batches:
             for indices, rows, failures in batches:
                 for name, reason in failures.items():  # Leaving its row out would shift all the others.
                     raise UserError(f"cannot read {name}: {reason}. Mend it, or leave it out.")
@@ -88,9 +92,11 @@ class Classifier:
                 table[indices] = rows
         return table
 
-    def answers(self, images: Split, compute: Callable[[Tensor], Tensor]) -> Generator[Answers, None, None]:
+    def answers(
+        self, images: Split, compute: Callable[[Tensor], Tensor], batch_size: int
+    ) -> Generator[Answers, None, None]:
         """A batch at a time, so that memory does not grow with the number of images."""
-        size, batch_size = self.preprocessing.val_image_size, min(self.batch_size, len(images))
+        size, batch_size = self.preprocessing.val_size, min(batch_size, len(images))
         workers = min(core_share(), MAX_WORKERS, len(images) // IMAGES_PER_WORKER)
         views = {"all": Views(self._with_range(images), self.preprocessing, size)}
         self.module.eval()

@@ -1,51 +1,103 @@
-"""python -m imtrain.predict CHECKPOINT PATH...: class names and probabilities for images, as CSV."""
+"""python -m imtrain.predict CHECKPOINT PATH...: class names, probabilities or embeddings for images, as CSV."""
 
 import argparse
 import contextlib
+import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import imtrain
+from imtrain.classifier import Classifier
 from imtrain.data.sources.loose import images_below
+from imtrain.data.sources.split import Split
+from imtrain.ensemble import Ensemble
+from imtrain.results import predictions
+from imtrain.results.predictions import Cells, Form
+from imtrain.results.scores import THRESHOLD
+from imtrain.results.submissions import Sample, read_sample
 from imtrain.system.errors import UserError, exit_now, run_command
 from imtrain.system.files import atomic_write, csv_text
-
-Row = list[object]
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m imtrain.predict", description=__doc__, allow_abbrev=False)
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="such as a run's best.pth")
-    parser.add_argument("paths", metavar="PATH", nargs="+", help="an image, or a folder to search at any depth")
-    parser.add_argument("--topk", type=int, default=1, metavar="K", help="classes to give for each image (default: 1)")
-    parser.add_argument("--output", type=Path, metavar="FILE.csv", help="where to write (default: standard output)")
-    parser.add_argument("--arch", help="for a model from a Python file: file.py:Name")
+    add, add_form = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="such as best.pth, a run's folder, or a cross-validation's folder")
+    add("paths", metavar="PATH", nargs="+", help="an image, or a folder to search at any depth")
+    add("--ensemble", metavar="CHECKPOINT", nargs="+", action="extend", default=[], help="further ones to average")
+    add("--mirror", action="store_true", help="average each image with its mirror image")
+    add_form("--topk", type=int, metavar="K", help="give the K likeliest classes (default: 1, or all that apply)")
+    add_form("--per_class", action="store_true", help="give a column of probabilities for each class")
+    add_form("--embeddings", action="store_true", help="give the input of the model's head")
+    add_form(
+        "--threshold", type=float, help=f"for a multi-label model: give the classes above it (default: {THRESHOLD})"
+    )
+    add("--ids", action="store_true", help="name each image by its file's name, without folder and extension")
+    add("--like", type=Path, metavar="SAMPLE.csv", help="take the rows and columns of this sample submission")
+    add("--output", type=Path, metavar="FILE.csv", help="where to write (default: standard output)")
+    add("--arch", action="append", default=[], help="for a model from a Python file: file.py:Name. It may be repeated")
     args = parser.parse_args(argv)
-    if args.topk < 1:
-        raise UserError("--topk must be 1 or more.")
-    if args.output and args.output.suffix.lower() != ".csv":
-        raise UserError(f"--output {args.output} is not a CSV file's name. Give one that ends in .csv.")
+    mistakes = {
+        "--topk must be 1 or more.": args.topk is not None and args.topk < 1,
+        "--threshold must lie between 0 and 1.": args.threshold is not None and not 0 < args.threshold < 1,
+        f"--output {args.output} is not a CSV file's name. Give one that ends in .csv.": (
+            args.output and args.output.suffix.lower() != ".csv"
+        ),
+        "--like decides the ids and the columns. Drop --ids, --topk and --embeddings.": (
+            args.like and (args.ids or args.topk or args.embeddings)
+        ),
+        "--like needs the one folder of the test images as PATH.": (
+            args.like and not (len(args.paths) == 1 and os.path.isdir(args.paths[0]))
+        ),
+        "--output would overwrite the sample. Choose another file.": (
+            args.like and args.output and args.like.resolve() == args.output.resolve()
+        ),
+    }
+    for message in filter(mistakes.get, mistakes):
+        raise UserError(message)
     return args
 
 
-def table(args: argparse.Namespace, failures: dict[str, str]) -> Iterator[list[Row]]:
-    """The rows, a batch at a time, with the header first. Unreadable files go into `failures`."""
-    images, model = images_below(args.paths), imtrain.load(args.checkpoint, args.arch)
-    topk = min(args.topk, len(model.classes))
-    header: Row = ["path", "label", "probability"]
-    for place in range(2, topk + 1):
-        header += [f"label_{place}", f"probability_{place}"]
-    yield [header]
+def _bare_ids(images: Split) -> list[str]:
+    ids = [Path(name).stem for name in images.names]
+    repeated, times = Counter(ids).most_common(1)[0]
+    if times > 1:
+        raise UserError(f"{times} images have the id {repeated}. Drop --ids, or give only one of their folders.")
+    return ids
 
-    for answers in model.answers(images, model.probabilities):
-        failures |= answers.failures
-        probabilities, labels = (part[:, :topk].tolist() for part in answers.rows.sort(descending=True, stable=True))
-        rows: list[Row] = [[images.path(index)] for index in answers.indices]
-        for row, own_labels, own_probabilities in zip(rows, labels, probabilities, strict=True):
-            for label, probability in zip(own_labels, own_probabilities, strict=True):
-                row += [model.classes[label], round(probability, 6)]
-        yield rows
+
+def _form(args: argparse.Namespace, model: Ensemble, sample: Sample | None) -> Form:
+    classes, threshold = model.classes, (args.threshold or THRESHOLD) if model.multi_label else None
+    if args.threshold and not model.multi_label:
+        raise UserError("--threshold is for a model that was trained with --multi_label. Drop the flag.")
+    if sample:
+        return sample.form(classes, threshold, args.per_class)
+    if args.embeddings and len(model.members) > 1:
+        raise UserError("the embeddings of different models cannot be averaged. Give one checkpoint.")
+    if args.embeddings:
+        return predictions.embeddings(model.members[0].embedding_width())
+    if args.per_class:
+        return predictions.probabilities(classes, range(len(classes)))
+    if threshold and not args.topk:
+        return predictions.labels(classes, threshold, "labels")
+    return predictions.top_classes(classes, args.topk or 1)
+
+
+def table(args: argparse.Namespace, failures: dict[str, str]) -> Iterator[Cells]:
+    """The rows, a batch at a time, with the header first. Unreadable files go into `failures`."""
+    sample = read_sample(args.like.absolute(), Path(args.paths[0]).absolute()) if args.like else None
+    images = sample.images if sample else images_below(args.paths)
+    ids = sample.ids if sample else _bare_ids(images) if args.ids else images.names
+    model = Ensemble([args.checkpoint, *args.ensemble], args.arch)
+    form = _form(args, model, sample)
+    yield [[sample.header[0] if sample else "id" if args.ids else "path", *form.header]]
+
+    compute = Classifier.embeddings if args.embeddings else Classifier.probabilities
+    for indices, rows, unreadable in model.answers(images, compute, args.mirror):
+        failures |= unreadable
+        if len(indices):
+            yield [[ids[index], *cells] for index, cells in zip(indices, form.cells(rows), strict=True)]
 
 
 def main(argv: list[str]) -> None:

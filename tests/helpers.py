@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import imagecodecs
@@ -25,6 +26,13 @@ import yaml
 from PIL import Image
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torchvision import transforms
+
+from global_utils import parse_cmd_options
+from imtrain.data.sources import lists
+from imtrain.data.sources.datasets import DataFlags, training_data
+from imtrain.data.sources.flags import SourceFlags
+from imtrain.data.sources.history import History
+from imtrain.data.sources.trees import Tree
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -295,3 +303,35 @@ def fail_to_read_best_once():
             raise OSError(errno.EIO, "Input/output error")
 
     sys.addaudithook(audit)
+
+
+def load(*args):
+    """A new run's data, without starting a run."""
+    return training_data(parse_cmd_options(list(map(str, args))).record(DataFlags), History())
+
+
+def read_list(file, root, **flags):
+    return lists.read_list(file, Tree(root), root, SourceFlags(**flags), "train")["train"]
+
+
+def contents(split):
+    return dict(zip(map(split.name, range(len(split))), split.label_texts(), strict=True))
+
+
+def put_images(root, *names):
+    """Each of another noise."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        noise = np.random.default_rng(zlib.crc32(str(root / name).encode())).integers(256, size=(8, 8, 3))
+        Image.fromarray(noise.astype(np.uint8)).save(root / name)
+
+
+def put_text(file, *lines):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("\n".join(lines) + "\n")
+    return file
+
+
+def rows_of(file):
+    with open(file, newline="") as lines:
+        return list(csv.DictReader(lines))

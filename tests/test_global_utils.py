@@ -67,7 +67,10 @@ def test_progressive_sizes_grow_to_the_full_size():
     for epochs in range(1, 30):
         opt = parse(f"--epochs {epochs} --progressive_resize 100 --input_image_size 250")
         sizes = [training_size(opt, epoch) for epoch in range(epochs)]
-        assert sizes == sorted(sizes) and sizes[-1] == 250 and len(set(sizes)) == min(4, epochs)
+        assert sizes == sorted(sizes) and sizes[-1] == (250, 250) and len(set(sizes)) == min(4, epochs)
+    for first in "32", "32x128":
+        opt = parse(f"--epochs 4 --progressive_resize {first} --input_image_size 64x256")
+        assert [training_size(opt, epoch) for epoch in range(4)] == [(32, 128), (40, 176), (56, 208), (64, 256)]
 
 
 def test_smart_round():

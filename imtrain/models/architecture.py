@@ -6,16 +6,18 @@ import dataclasses
 import inspect
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from imtrain.models import libraries
+from imtrain.models import libraries, timm_models
 from imtrain.models.cifar_resnet import BLOCKS_PER_STAGE, CifarResNet
 from imtrain.models.layers import set_batch_norm
 from imtrain.models.model_files import imports_beside, load_py_module_from_path, names_python_file, split_reference
 from imtrain.system.errors import UserError, first_line
 from imtrain.system.files import one_at_a_time
+from imtrain.system.sizes import PlainSize, Size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Architecture:
 
     arch: str
     num_classes: int
-    input_image_size: int
+    input_image_size: PlainSize
     model_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     model_argv: list[str] = dataclasses.field(default_factory=list)
     bn_eps: float | None = None
@@ -42,6 +44,13 @@ class Architecture:
         set_batch_norm(model, eps=self.bn_eps)
         return model
 
+    def self_contained(self) -> "Architecture":
+        """For a checkpoint, which must open after a hub folder has gone."""
+        if not timm_models.is_from_hub(self.arch):
+            return self
+        name, _, arguments = timm_models.find_timm_model(self.arch)
+        return dataclasses.replace(self, arch=timm_models.TIMM + name, model_kwargs=arguments | self.model_kwargs)
+
     @contextlib.contextmanager
     def _explaining_failures(self) -> Iterator[None]:
         try:
@@ -57,8 +66,8 @@ class Architecture:
     def _from_library(self, pretrained: bool) -> nn.Module:
         if self.arch in BLOCKS_PER_STAGE:
             return CifarResNet(BLOCKS_PER_STAGE[self.arch], self.num_classes, **self.model_kwargs)
-        build = libraries.build_timm if self.arch.startswith(libraries.TIMM) else libraries.build_torchvision
-        return build(self.arch, self.num_classes, self.input_image_size, pretrained, self.model_kwargs)
+        build = timm_models.build_timm if self.arch.startswith(timm_models.TIMM) else libraries.build_torchvision
+        return build(self.arch, self.num_classes, Size.of(self.input_image_size), pretrained, self.model_kwargs)
 
     def _from_file(self, options: Mapping[str, Any]) -> nn.Module:
         file, name = split_reference(self.arch)
@@ -78,7 +87,17 @@ class Architecture:
             model = build(**arguments)
         if not isinstance(model, nn.Module):
             raise UserError(f"{self.arch} gave a {type(model).__name__}. Make it return a torch.nn.Module.")
+        model.register_forward_hook(partial(_only_logits, classes=self.num_classes))
         return model
+
+
+def _only_logits(model: nn.Module, inputs: Any, output: Any, classes: int) -> Any:
+    """Of several outputs, the one called `logits`, or else the first with a column for each class."""
+    if isinstance(output, Tensor):
+        return output
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else []
+    return next((x for x in (named, *parts) if isinstance(x, Tensor) and x.shape[1:] == (classes,)), output)
 
 
 def check_arch(arch: str) -> None:
@@ -86,7 +105,7 @@ def check_arch(arch: str) -> None:
     if names_python_file(arch):
         if not (file := split_reference(arch)[0]).is_file():
             raise UserError(f"there is no model file {file}. Check the path.")
-    elif arch.startswith(libraries.TIMM):
-        libraries.timm_config(arch)
+    elif arch.startswith(timm_models.TIMM):
+        timm_models.find_timm_model(arch)
     elif arch not in BLOCKS_PER_STAGE:
         libraries.torchvision_builder(arch)

@@ -15,6 +15,7 @@ from imtrain.models.placing import place_model
 from imtrain.models.stages import recompute_activations
 from imtrain.models.weights import Weights, load_weights
 from imtrain.system.errors import UserError
+from imtrain.system.sizes import Size
 
 log = logging.getLogger("imtrain")
 
@@ -39,7 +40,7 @@ def build_model(
     architecture: Architecture,
     flags: ModelFlags,
     weights: Weights | None,
-    sizes: Iterable[int],
+    sizes: Iterable[Size],
     cluster: Cluster,
     options: Mapping[str, Any],
 ) -> Built:

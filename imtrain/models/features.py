@@ -9,53 +9,55 @@ from torch import Tensor, nn
 
 from imtrain.models.probing import probe_images, watching
 from imtrain.system.errors import UserError
+from imtrain.system.sizes import Size
 
 OWN_METHOD = "extract_stage_features_and_logit"
 
 
 class _Call(NamedTuple):
     name: str
-    input_side: int | None
-    output_side: int | None
+    input_size: Size | None
+    output_size: Size | None
 
 
-def _side(value: Any) -> int | None:
-    is_map = isinstance(value, Tensor) and value.ndim == 4 and value.shape[2] == value.shape[3]
-    return value.shape[2] if is_map else None
+def _map_size(value: Any) -> Size | None:
+    return Size(*value.shape[2:]) if isinstance(value, Tensor) and value.ndim == 4 else None
 
 
-def _trace(model: nn.Module, size: int) -> list[_Call]:
+def _trace(model: nn.Module, size: Size) -> list[_Call]:
     """Every call of a layer, in the order in which they end."""
     calls: list[_Call] = []
     names = {layer: name for name, layer in model.named_modules()}
 
     def record(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        calls.append(_Call(names[layer], _side(inputs[0]) if inputs else None, _side(output)))
+        calls.append(_Call(names[layer], _map_size(inputs[0]) if inputs else None, _map_size(output)))
 
     with watching(names, record), torch.no_grad():
         model.eval()(probe_images(model, size))
     return calls
 
 
-def find_stage_ends(model: nn.Module, size: int, first_stride: int) -> list[str]:
+def find_stage_ends(model: nn.Module, size: Size, first_stride: int) -> list[str]:
     """The names of the layers that end the stages at `first_stride` and at each doubling of it."""
     calls = _trace(model, size)
     times_called = Counter(call.name for call in calls)
-    side_at_stride = {}
+    size_at_stride = {}
     for call in calls:
         layer = model.get_submodule(call.name)
         # Only spatial convolutions count, which leaves out pooled vectors and squeeze-and-excite gates.
-        if call.output_side and isinstance(layer, nn.Conv2d) and max(layer.kernel_size) > 1:
-            side_at_stride[2 ** round(math.log2(size / call.output_side))] = call.output_side
+        if call.output_size and isinstance(layer, nn.Conv2d) and max(layer.kernel_size) > 1:
+            size_at_stride[2 ** round(math.log2(max(size) / max(call.output_size)))] = call.output_size
     stage_ends = []
     stride = first_stride
-    while stride in side_at_stride:
-        side = side_at_stride[stride]
+    while stride in size_at_stride:
+        wanted = size_at_stride[stride]
         # A block that halves the map may first widen it at the old size. That belongs to the next stage.
-        halving = tuple(f"{c.name}." for c in calls if c.input_side == side and (c.output_side or side) < side)
-        at_side = [call.name for call in calls if call.output_side == side]
-        outside = [name for name in at_side if not name.startswith(halving) and times_called[name] == 1]
-        stage_ends.append((outside or at_side)[-1])
+        halving = tuple(
+            f"{c.name}." for c in calls if c.input_size == wanted and max(c.output_size or wanted) < max(wanted)
+        )
+        at_size = [call.name for call in calls if call.output_size == wanted]
+        outside = [name for name in at_size if not name.startswith(halving) and times_called[name] == 1]
+        stage_ends.append((outside or at_size)[-1])
         stride *= 2
     return stage_ends
 
@@ -63,7 +65,7 @@ def find_stage_ends(model: nn.Module, size: int, first_stride: int) -> list[str]
 class FeatureTap:
     """Calling it runs the model and gives (feature maps, logits)."""
 
-    def __init__(self, model: nn.Module, size: int, first_stride: int) -> None:
+    def __init__(self, model: nn.Module, size: Size, first_stride: int) -> None:
         self.model, self.first_stride = model, first_stride
         self.maps: dict[int, Tensor] = {}
         if not hasattr(model, OWN_METHOD):

@@ -1,4 +1,4 @@
-"""timm's and torchvision's models, and what is known about their published weights."""
+"""torchvision's models, and what is known about published weights."""
 
 from typing import Any
 
@@ -7,31 +7,9 @@ from torch import nn
 from imtrain.models.cifar_resnet import BLOCKS_PER_STAGE
 from imtrain.models.layers import Place, last_weighted_layer
 from imtrain.models.model_files import names_python_file
+from imtrain.models.timm_models import TIMM, timm_settings
 from imtrain.system.errors import UserError, suggestion
-
-TIMM = "timm:"
-
-
-def timm_config(arch: str) -> Any:
-    import timm
-
-    name = arch.removeprefix(TIMM)
-    if not timm.is_model(name):
-        raise UserError(f"timm has no architecture {name}.{suggestion(name, timm.list_models())}")
-    try:
-        return timm.models.get_pretrained_cfg(name)
-    except RuntimeError as error:
-        tags = ", ".join(timm.list_pretrained(name.split(".")[0] + ".*"))
-        raise UserError(f"timm has no weights {name}. Choose from: {tags}.") from error
-
-
-def build_timm(arch: str, num_classes: int, size: int, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
-    import timm
-
-    config = timm_config(arch)
-    if config and config.fixed_input_size:
-        arguments = {"img_size": size} | arguments
-    return timm.create_model(arch.removeprefix(TIMM), pretrained, num_classes=num_classes, **arguments)
+from imtrain.system.sizes import Size
 
 
 def torchvision_builder(arch: str) -> Any:
@@ -46,7 +24,9 @@ def torchvision_builder(arch: str) -> Any:
     return torchvision.models.get_model_builder(arch)
 
 
-def build_torchvision(arch: str, num_classes: int, size: int, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
+def build_torchvision(
+    arch: str, num_classes: int, size: Size, pretrained: bool, arguments: dict[str, Any]
+) -> nn.Module:
     build = torchvision_builder(arch)
     has_side_heads = arch in ("googlenet", "inception_v3")
     if has_side_heads:
@@ -57,7 +37,7 @@ def build_torchvision(arch: str, num_classes: int, size: int, pretrained: bool, 
         _resize_head(model, num_classes)
     else:
         if arch.startswith("vit_"):
-            arguments = {"image_size": size} | arguments
+            arguments = {"image_size": size.height} | arguments
         model = build(num_classes=num_classes, **arguments)
     if has_side_heads:
         model.aux_logits = False
@@ -78,23 +58,11 @@ def _resize_head(model: nn.Module, num_classes: int) -> None:
 def published_settings(arch: str) -> dict[str, Any]:
     """The class count and preprocessing of an architecture's published weights, by flag name."""
     if arch.startswith(TIMM):
-        config = timm_config(arch)
-        if config and config.has_weights:
-            return _timm_settings(config)
+        if settings := timm_settings(arch):
+            return settings
     elif arch not in BLOCKS_PER_STAGE and not names_python_file(arch):
         return _torchvision_settings(arch)
     raise UserError(f"{arch} has no published weights. Give a file of weights in place of the pretrained flag.")
-
-
-def _timm_settings(config: Any) -> dict[str, Any]:
-    return {
-        "num_classes": config.num_classes,
-        "input_image_size": config.input_size[-1],
-        "input_image_crop": config.crop_pct,
-        "interpolation": config.interpolation,
-        "mean": list(config.mean),
-        "std": list(config.std),
-    }
 
 
 def _torchvision_settings(arch: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from imtrain.models.probing import output_classes, watching
 from imtrain.system.errors import UserError, some_of
+from imtrain.system.sizes import Size
 
 log = logging.getLogger("imtrain")
 
@@ -42,7 +43,7 @@ def _with_plain_layout(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0].contiguous()
 
 
-def _count_outputs(model: nn.Module, size: int, role: str) -> int:
+def _count_outputs(model: nn.Module, size: Size, role: str) -> int:
     try:
         return output_classes(model, size)
     except UserError:
@@ -58,7 +59,7 @@ def _count_outputs(model: nn.Module, size: int, role: str) -> int:
         return outputs
 
 
-def place_model(model: nn.Module, device: torch.device, sizes: Iterable[int], role: str = "model") -> int:
+def place_model(model: nn.Module, device: torch.device, sizes: Iterable[Size], role: str = "model") -> int:
     """Move the model, in channels_last if it can take that, and try it at each size. Returns its number of outputs."""
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     names = {layer: name for name, layer in model.named_modules() if _is_plain_3x3(layer)}
@@ -69,7 +70,7 @@ def place_model(model: nn.Module, device: torch.device, sizes: Iterable[int], ro
             small[names[conv]] = conv
 
     with watching(names, note_if_small):
-        counts = {size: _count_outputs(model, size, role) for size in sorted(set(sizes))}
+        counts = {str(size): _count_outputs(model, size, role) for size in sorted(set(sizes))}
     if len(set(counts.values())) > 1:
         raise UserError(f"the {role}'s outputs depend on the image size ({counts}). Make it pool its last map.")
     if small and device.type == "cpu":

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from imtrain.system.errors import UserError, first_line
+from imtrain.system.sizes import Size
 
 Watcher = Callable[[nn.Module, tuple[Any, ...], Any], None]
 """It gets a layer, its inputs and its output."""
 
 
-def probe_images(model: nn.Module, size: int, count: int = 2) -> Tensor:
+def probe_images(model: nn.Module, size: Size, count: int = 2) -> Tensor:
     """Noise from a generator of its own, so that probing changes no later initialisation."""
     weight = next(model.parameters())
-    noise = torch.randn(count, size, size, 3, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(count, *size, 3, generator=torch.Generator().manual_seed(0))
     return noise.to(weight.device, weight.dtype).permute(0, 3, 1, 2)
 
 
@@ -29,7 +30,7 @@ def watching(layers: Iterable[nn.Module], watcher: Watcher) -> Iterator[None]:
         yield
 
 
-def output_classes(model: nn.Module, size: int) -> int:
+def output_classes(model: nn.Module, size: Size) -> int:
     """How many classes the model scores. This leaves it in evaluation mode."""
     try:
         with torch.no_grad():

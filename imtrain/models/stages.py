@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from imtrain.models.probing import probe_images, watching
 from imtrain.system.errors import UserError
+from imtrain.system.sizes import Size
 
 HOLDS_THE_STAGES = 0.8  # A part with more than this share of the weight tensors is a container, and no stage.
 
@@ -87,7 +89,7 @@ def _head_weights(model: nn.Module, classes: int, flag: str) -> list[str]:
     raise UserError(f"{flag} finds no head: the model does not end in a layer with {classes} outputs. Drop the flag.")
 
 
-def head_gives_the_logits(model: nn.Module, classes: int, size: int) -> bool:
+def head_gives_the_logits(model: nn.Module, classes: int, size: Size) -> bool:
     """Only then can it start at zero. SqueezeNet's is followed by a ReLU, through which it would never learn."""
     outputs = []
     heads = map(model.get_submodule, head_layers(model, classes))
@@ -96,9 +98,13 @@ def head_gives_the_logits(model: nn.Module, classes: int, size: int) -> bool:
     return any(output is logits for output in outputs)
 
 
-def zero_head(model: nn.Module, classes: int) -> None:
+@torch.no_grad()
+def zero_head(model: nn.Module, classes: int, shares: np.ndarray | None = None) -> None:
+    """With several labels for an image, each class starts at its share of the images, and not at one half."""
     for name in _head_weights(model, classes, "--zero_head"):
-        nn.init.zeros_(model.get_parameter(name))
+        weight = model.get_parameter(name).zero_()
+        if shares is not None and name.endswith("bias"):
+            weight.copy_(torch.from_numpy(shares).logit(1e-4))
 
 
 def rate_scales(model: nn.Module, classes: int, layer_decay: float | None, head_scale: float) -> dict[str, float]:

@@ -5,6 +5,7 @@ import os
 import pickle
 import re
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from imtrain.system.retrying import Patience, may_pass
 
 ZIP_MAGIC = b"PK\x03\x04"
 FOLDER_ATTRIBUTE = 0x10
+MAX_OBJECTS = 100
 
 
 class Damaged(UserError):
@@ -25,6 +27,25 @@ class Damaged(UserError):
 class TensorFile(NamedTuple):
     content: dict[str, Any]
     metadata: dict[str, str]
+    objects: tuple[str, ...] = ()
+    """The classes and functions that the file names. None of them was imported or called."""
+
+
+class _Ignored:
+    """Stands in for a NumPy value, whose state is a tuple."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _Attributes:
+    """Stands in for any other object. An OrderedDict takes its attributes and items, so the tensors in it are kept."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
 
 
 def _check_sums(data: bytes) -> None:
@@ -37,6 +58,31 @@ def _check_sums(data: bytes) -> None:
             raise ValueError("a checksum is wrong")
 
 
+def holds_code(path: Path | str, name: str) -> UserError:
+    return UserError(
+        f"{path} holds a Python object ({name}), and loading it could run code. "
+        "Where you trust it, load it yourself and save only its state dict."
+    )
+
+
+def _unpickle(data: bytes, path: Path) -> TensorFile:
+    """torch's safe reader names the first object that it does not know. It is given a stand-in, and tries again."""
+    objects: list[str] = []
+    while True:
+        stand_ins: Any = [(_Ignored if name.startswith("numpy") else _Attributes, name) for name in objects]
+        try:
+            with torch.serialization.safe_globals(stand_ins):
+                return TensorFile(torch.load(io.BytesIO(data), "cpu", weights_only=True), {}, tuple(objects))
+        except pickle.UnpicklingError as error:
+            needed = re.search(r"GLOBAL (\S+)", str(error))
+            if needed and needed[1] not in objects and len(objects) < MAX_OBJECTS:
+                objects.append(needed[1])
+            elif needed or objects:
+                raise holds_code(path, needed[1] if needed else objects[-1]) from error
+            else:
+                raise
+
+
 def _read(path: Path) -> TensorFile:
     if path.suffix.lower() == ".safetensors":
         with safetensors.safe_open(path, "pt") as file:
@@ -44,7 +90,7 @@ def _read(path: Path) -> TensorFile:
     data = path.read_bytes()  # All at once, so that a failure to read is never taken for damage.
     if data.startswith(ZIP_MAGIC):
         _check_sums(data)
-    return TensorFile(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True), {})
+    return _unpickle(data, path)
 
 
 def read_tensor_file(path: Path | str) -> TensorFile:
@@ -56,14 +102,11 @@ def read_tensor_file(path: Path | str) -> TensorFile:
         pass  # Reading tries again, and names the cause.
     try:
         file = Patience().retry(lambda: _read(Path(path)), path)
+    except UserError:
+        raise
     except Exception as error:  # A damaged zip or pickle raises almost any kind.
         if may_pass(error) or isinstance(error, PermissionError | IsADirectoryError):
             raise UserError(f"cannot read {path}: {first_line(error)}. Check the file and its disk.") from error
-        if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
-            raise UserError(
-                f"{path} holds a Python object ({needed[1]}), and loading it could run code. "
-                "Where you trust it, load it yourself and save only its state dict."
-            ) from error
         reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error).split('. ')[0]})"
         raise Damaged(f"{path} is cut off, damaged or no file of weights{reason}. Use another copy.") from error
     if not isinstance(file.content, dict):

@@ -1,72 +1,125 @@
-"""Find the weights in a file's content, and put them into a model."""
+"""Put a file's weights into a model. Only the head may differ: anything else means another architecture."""
 
 import logging
 import re
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from imtrain.models.layers import last_weighted_layer
-from imtrain.system.errors import UserError
+from imtrain.models.matching import Match, find_state, plain_name
+from imtrain.models.stages import head_layers
+from imtrain.models.timm_models import adapted_by_timm
+from imtrain.system.errors import UserError, some_of
 
 log = logging.getLogger("imtrain")
-WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
+
+NOT_FOR_LOGITS = re.compile(r"aux|loss|criterion|metric|optimizer", re.IGNORECASE)
 
 
 class Weights(NamedTuple):
     state: dict[str, Tensor]
+    """All the file's tensors. The model's are found among them."""
     file: str
     """For messages."""
 
-    @classmethod
-    def found_in(cls, content: dict[str, Any], file: Path | str) -> "Weights":
-        """The state dict in a file's content, without the prefixes that wrappers add."""
-        state = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
-        tensors = {_plain_name(str(name)): value for name, value in state.items() if isinstance(value, Tensor)}
-        return cls(tensors, str(file))
-
     def classes_for(self, model: nn.Module) -> int | None:
         """How many classes the stored weights of the model's head are for."""
-        head = self.state.get(f"{last_weighted_layer(model)}.weight")
+        head = find_state(self.state, _own_state(model)).state.get(f"{last_weighted_layer(model)}.weight")
         return None if head is None else len(head)
 
 
-def _plain_name(name: str) -> str:
-    return WRAPPER_PREFIXES.sub("", name)
+def _own_state(model: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): value for name, value in model.state_dict().items()}
+
+
+class _Comparison:
+    """The model's state against the file's."""
+
+    def __init__(self, model: nn.Module, match: Match, classes: int) -> None:
+        self.match, self.own, self.classes = match, _own_state(model), classes
+        stored, unsaved = match.state, {plain_name(name) for name, _ in model.named_buffers()}
+        # Files from before torch 0.4.1 lack the count of batches.
+        self.missing = [name for name in self.own if name not in stored and not name.endswith("num_batches_tracked")]
+        self.spare = [name for name in stored if name not in self.own and name not in unsaved]
+        self.misfits = [name for name, value in self.own.items() if stored.get(name, value).shape != value.shape]
+        self.parts = {self._part(name) for name in self.own}
+        self.head_parts = {self._part(f"{plain_name(name)}.weight") for name in head_layers(model, classes)}
+
+    def _part(self, name: str) -> str:
+        """The top-level module."""
+        return name.removeprefix(self.match.own_prefix).partition(".")[0]
+
+    def _is_in_head(self, name: str) -> bool:
+        size = sum(self._part(other) == self._part(name) for other in self.own)
+        return self._part(name) in self.head_parts and size <= len(self.own) / 2
+
+    def _continues_the_body(self, name: str) -> bool:
+        """As ResNet-34's further blocks do in a ResNet-18, or a `layer5` after `layer4`. A projector does not."""
+        part = self._part(name)
+        if part in self.parts:
+            return not self._is_in_head(name)
+        kinds = {each.rstrip("0123456789") for each in self.parts}
+        return part.rstrip("0123456789") in kinds and self.match.state[name].ndim > 2
+
+    def _misfit(self, name: str) -> str:
+        return f"{name} is {tuple(self.match.state[name].shape)} in the file but {tuple(self.own[name].shape)} here"
+
+    def other_architecture(self) -> str | None:
+        if missing := [name for name in self.missing if not self._is_in_head(name)]:
+            return f"it lacks {len(missing)} of the model's weights, such as {missing[0]}"
+        if spare := list(filter(self._continues_the_body, self.spare)):
+            return f"it has {len(spare)} weights that the model lacks, such as {spare[0]}"
+        layers = {name.rpartition(".")[0] for name in self.misfits}  # A distilled DeiT has two heads.
+        for name in self.misfits:
+            found, wanted = self.match.state[name].shape, self.own[name].shape
+            if found[1:] != wanted[1:] or wanted[:1] != (self.classes,) or len(layers) > 2:
+                return self._misfit(name)
+        return None
+
+    def other_head(self) -> str | None:
+        """Why the model would not give the file's own logits."""
+        if self.misfits:
+            return f"{self._misfit(self.misfits[0])}. Its head is for another class count: check --num_classes"
+        if self.missing:
+            return f"it has no {self.missing[0]}. Fine-tune it first, or give the model that it was saved from"
+        if spare := [name for name in self.spare if not NOT_FOR_LOGITS.search(name)]:
+            return f"the model lacks its {spare[0]}. Give the model that it was saved from"
+        return None
+
+
+def _modules(names: Iterable[str], depth: int) -> str:
+    return some_of(list(dict.fromkeys(".".join(name.split(".")[:depth]) for name in names)))
+
+
+def _compare(model: nn.Module, weights: Weights, classes: int) -> _Comparison:
+    match = find_state(weights.state, _own_state(model))
+    comparison = _Comparison(model, match, classes)
+    if comparison.other_architecture() and (adapted := adapted_by_timm(model, match.state)):
+        second = _Comparison(model, match._replace(state=adapted), classes)
+        if not second.other_architecture():
+            log.info("timm has fitted %s to this model and size, as it does with published weights.", weights.file)
+            return second
+    return comparison
 
 
 def load_weights(model: nn.Module, weights: Weights, classes: int, may_reset_head: bool) -> bool:
-    """Load every weight of the model, except that a head of another size may be left as it was initialised.
+    """Returns whether the head was left as it was initialised, because the file has another or none."""
+    found, file = _compare(model, weights, classes), weights.file
+    if reason := found.other_architecture():
+        raise UserError(f"{file} is not for this model: {reason}. Check the architecture.")
+    if not may_reset_head and (reason := found.other_head()):
+        raise UserError(f"{file} cannot be loaded whole: {reason}.")
 
-    Returns whether it was.
-    """
-    stored, file, current = weights.state, weights.file, model.state_dict()
-    own_name = {_plain_name(name): name for name in current}
-    # Files from before torch 0.4.1 lack the count of batches.
-    if missing := [name for name in own_name if name not in stored and not name.endswith("num_batches_tracked")]:
-        raise UserError(
-            f"{file} lacks {len(missing)} of the model's weights, such as {missing[0]}. Check the architecture."
-        )
-    # Spare weights mean another architecture, such as ResNet-34's in a ResNet-18. Side heads are not built.
-    if spare := [name for name in stored if name not in own_name and not name.lower().startswith("aux")]:
-        raise UserError(
-            f"{file} has {len(spare)} weights that the model lacks, such as {spare[0]}. Check the architecture."
-        )
-
-    loaded = {own_name[name]: stored[name] for name in own_name if name in stored}
-    misfits = [name for name, value in loaded.items() if value.shape != current[name].shape]
-    layers = {name.rpartition(".")[0] for name in misfits}
-    for name in misfits:
-        found, wanted = tuple(loaded.pop(name).shape), tuple(current[name].shape)
-        # A distilled DeiT has two heads.
-        is_head = found[1:] == wanted[1:] and wanted[:1] == (classes,) and len(layers) <= 2
-        mismatch = f"{name} is {found} in {file} but {wanted} in the model."
-        if not is_head:
-            raise UserError(f"{mismatch} Check the architecture.")
-        if not may_reset_head:
-            raise UserError(f"{mismatch} Its head is for another class count: check the data and --num_classes.")
-    if misfits:
-        log.info("The head in %s is for another class count, so it was reset: %s", file, ", ".join(misfits))
-    model.load_state_dict(current | loaded)
-    return bool(misfits)
+    match, reset = found.match, [*found.missing, *found.misfits]
+    left_out = [*(match.prefix + name.removeprefix(match.own_prefix) for name in found.spare), *match.others]
+    if left_out:
+        place = f"below {match.prefix.removesuffix('.')}" if match.prefix else "at the top"
+        depth = match.prefix.count(".") + 1
+        log.info("The model's weights are %s in %s. Left out: %s", place, file, _modules(left_out, depth))
+    if reset:
+        log.info("%s has no head for %d classes, so these were reset: %s", file, classes, some_of(reset))
+    stored = {name: value for name, value in match.state.items() if name not in found.misfits}
+    model.load_state_dict({name: stored.get(plain_name(name), value) for name, value in model.state_dict().items()})
+    return bool(reset)

@@ -14,11 +14,12 @@ from imtrain.data.pipeline.unreadable import UnreadableFiles
 from imtrain.data.pipeline.views import Views
 from imtrain.options.plan import Plan
 from imtrain.results.run_folder import UNREADABLE
+from imtrain.system.sizes import Size
 
 
 def build_sampler(plan: Plan) -> TrainingSampler:
     return TrainingSampler(
-        labels=plan.data.train.labels,
+        labels=plan.data.train.rarest_labels(),
         seed=plan.assignment.seed,
         batch_size=plan.batching.micro_batch,
         effective_batch=plan.batching.effective_batch,
@@ -30,10 +31,10 @@ def build_sampler(plan: Plan) -> TrainingSampler:
 
 
 @contextlib.contextmanager
-def open_feed(plan: Plan, train_size: int) -> Iterator[Feed]:
+def open_feed(plan: Plan, train_size: Size) -> Iterator[Feed]:
     """`train_size` is the largest size at which training loads its images."""
     opt, cluster, preprocessing = plan.opt, plan.cluster, plan.preprocessing
-    views = {"val": Views(plan.data.val, preprocessing, preprocessing.val_image_size)}
+    views = {"val": Views(plan.data.val, preprocessing, preprocessing.val_size)}
     if not opt.evaluate_only:  # An evaluation reads each image once, so a cache would not help it.
         augmentation = build_augmentation(opt.record(AugmentFlags), preprocessing)
         views = {
@@ -41,8 +42,8 @@ def open_feed(plan: Plan, train_size: int) -> Iterator[Feed]:
             **views,
         }
         views = {name: each.cached(opt.cache, cluster) for name, each in views.items()}
-        if plan.data.test:
-            views["test"] = Views(plan.data.test, preprocessing, preprocessing.val_image_size)
+    if plan.data.test:
+        views["test"] = Views(plan.data.test, preprocessing, preprocessing.val_size)
     unreadable = UnreadableFiles(plan.data.splits, cluster, plan.folder / UNREADABLE)
     normaliser = Normaliser(preprocessing, cluster.device, opt.random_erase)
     with contextlib.closing(Loader(views, plan.batching.micro_batch, plan.workers, cluster.device)) as loader:

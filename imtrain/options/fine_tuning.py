@@ -16,6 +16,7 @@ from imtrain.models.building import Built
 from imtrain.models.stages import find_stages, head_gives_the_logits
 from imtrain.options.parsed import Options
 from imtrain.results.checkpoint import Checkpoint
+from imtrain.system.sizes import Size
 
 RECIPE_OPTIONS = (
     *("optimizer", "lr", "head_lr_scale", "weight_decay", "batch_size", "epochs", "warmup", "val_freq"),
@@ -75,7 +76,9 @@ def chosen_for_data(opt: Options, data: Data, crop: str, ranks: int) -> dict[str
 
     if crop == "resized" and not opt.no_data_augment:
         values |= {"crop_scale": [0.7, 1.0], "input_image_crop": 1.0}
-    if not opt.bce_loss and "label_smoothing" not in opt.given:  # As much as 0.1 is in torch and timm.
+    if (
+        not (opt.bce_loss or opt.multi_label) and "label_smoothing" not in opt.given
+    ):  # As much as 0.1 is in torch and timm.
         values |= {"label_smoothing": True, "label_smoothing_eps": _rounded(0.1 * (classes - 1) / classes)}
     return _open(opt, values)
 
@@ -92,7 +95,7 @@ def chosen_for_layers(opt: Options, built: Built, images: int) -> dict[str, Any]
         freezes_half = _has_batch_norm(built.model) and images < TUNED_IMAGES / 2
         values["freeze"] = str(len(stages) // (2 if freezes_half else 4))
     if built.has_new_head and "weight_init" not in opt.given:
-        values["zero_head"] = head_gives_the_logits(built.model, opt.num_classes, opt.input_image_size)
+        values["zero_head"] = head_gives_the_logits(built.model, opt.num_classes, Size.of(opt.input_image_size))
     return _open(opt, values)
 
 

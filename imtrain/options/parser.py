@@ -9,6 +9,7 @@ from imtrain.models.model_files import names_python_file
 from imtrain.options.config import read_config
 from imtrain.options.other_scripts import counterpart
 from imtrain.options.parsed import Options
+from imtrain.options.values import absolute_places
 from imtrain.system.errors import FlagError, suggestion
 
 NEAR_MISS = 0.85  # A flag that is this much like one of ours is a typing error, and not a model file's own.
@@ -97,6 +98,7 @@ class Parser(argparse.ArgumentParser):
         for name in ("mean", "std"):
             if len(values[name]) == 1:
                 values[name] = values[name] * 3
+        values |= absolute_places(values, values["data_dir"])
         del values["config"]
         given = tuple(name for name in self._given_in(argv) if name != "config")
         return Options(values, ("model_argv", *given) if leftovers else given)

@@ -41,7 +41,7 @@ def _history_of(checkpoint: Checkpoint, flags: DataFlags, is_continued: bool) ->
 
 def past_of(start: Start, flags: DataFlags, evaluates: bool) -> History:
     """Its draw is that of the run which is resumed or evaluated, and of that run's other folds."""
-    own = start.history or History()
+    own = (start.export and start.export.history) or History()
     if start.checkpoint:
         own = _history_of(start.checkpoint, flags, start.resumes)
     draw = own.draw if start.resumes or evaluates else None
@@ -56,8 +56,8 @@ def past_of(start: Start, flags: DataFlags, evaluates: bool) -> History:
         others.append(start.best.history)
     if start.teacher and start.teacher.checkpoint:
         others.append(_history_of(start.teacher.checkpoint, flags, False))
-    elif start.teacher and start.teacher.history:
-        others.append(start.teacher.history)
+    elif start.teacher and start.teacher.export and start.teacher.export.history:
+        others.append(start.teacher.export.history)
     return dataclasses.replace(own.joined(others), draw=draw)
 
 

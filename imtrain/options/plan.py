@@ -10,22 +10,26 @@ from typing import Any
 
 from imtrain.cluster.interface import Cluster
 from imtrain.data.pipeline.deep import PixelRange
-from imtrain.data.pipeline.preprocessing import SMALL_IMAGE, Preprocessing
+from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.sources.data import Data, pixel_range_of
 from imtrain.data.sources.datasets import DataFlags, TrainedOn, evaluation_data, training_data
+from imtrain.data.sources.naming import open_order
 from imtrain.models.architecture import Architecture, check_arch
 from imtrain.models.building import Built
+from imtrain.models.timm_models import hub_classes
 from imtrain.options import fine_tuning
 from imtrain.options.assignments import Assignment
 from imtrain.options.batching import Batching, is_batch_open, plan_batching
 from imtrain.options.config import options_yaml
+from imtrain.options.cropping import fitted_if_long, plan_preprocessing
 from imtrain.options.parsed import Options
 from imtrain.options.past import check_same_images, past_of
 from imtrain.options.start import Start, inherit
 from imtrain.results.checkpoint import FORMAT_VERSION, Checkpoint, Description
 from imtrain.results.resuming import check_resume
 from imtrain.results.run_folder import RunFolder
-from imtrain.results.validation import MAX_PROBABILITIES, keeps_probabilities
+from imtrain.results.scores import headline, score_table
+from imtrain.results.validation import MAX_PROBABILITIES, MAX_TAG_PROBABILITIES, keeps_probabilities
 from imtrain.system.errors import UserError
 from imtrain.training.precision import Precision, choose_precision
 
@@ -86,7 +90,7 @@ class Plan:
     def describe(self) -> Description:
         return Description(
             classes=self.data.classes,
-            architecture=self.architecture,
+            architecture=self.architecture.self_contained(),
             preprocessing=self.preprocessing,
             precision=self.precision.name,
             options=self.settled(),
@@ -99,16 +103,17 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     opt = opt.replaced(recipe="finetune" if fine_tuning.fine_tunes(opt, start.resumed) else "scratch")
     if not opt.dataloader_testing:
         check_arch(opt.arch)
-    preprocessing = _plan_preprocessing(opt)
+    preprocessing = plan_preprocessing(opt)
     apex_level = opt.apex_opt_level if opt.apex else None
     precision = Precision(choose_precision(opt.precision, opt.fp16, apex_level, cluster.device), cluster.device)
     data = _with_outputs(opt, _read_data(opt, start))
+    opt = _with_scores_for(opt, data, start)
+    _check_teachers_order(opt, data, start)
     pixel_range = _plan_pixel_range(opt, data, start)
     data = data.with_pixel_range(pixel_range)
-    if opt.best_metric == "auc" and not keeps_probabilities(data.val):
-        raise UserError(
-            f"AUC is computed up to {MAX_PROBABILITIES:,} images times classes. Choose another --best_metric."
-        )
+
+    if not (opt.evaluate_only or start.resumes):
+        preprocessing = fitted_if_long(preprocessing, opt, data.train)
 
     chosen = {}
     if opt.recipe == "finetune" and start.resumed:
@@ -128,22 +133,6 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     return plan
 
 
-def _plan_preprocessing(opt: Options) -> Preprocessing:
-    wants_centre = "input_image_crop" in opt.given and opt.input_image_crop < 1
-    crop = opt.crop
-    if crop == "auto":
-        wants_resized = wants_centre or "crop_scale" in opt.given or "crop_ratio" in opt.given
-        crop = "pad" if opt.input_image_size <= SMALL_IMAGE and not wants_resized else "resized"
-    elif crop == "pad" and ("crop_scale" in opt.given or "crop_ratio" in opt.given):
-        raise UserError("--crop_scale and --crop_ratio need --crop resized, and the weights have pad. Add that flag.")
-    if crop == "pad" and wants_centre:
-        raise UserError("--input_image_crop needs --crop resized: with pad, the whole image is evaluated.")
-    if (opt.progressive_resize or 0) > opt.input_image_size:
-        raise UserError(f"--progressive_resize is above the full size of {opt.input_image_size} px. Lower it.")
-    val_image_size = opt.val_image_size or opt.input_image_size
-    return dataclasses.replace(opt.record(Preprocessing), crop=crop, val_image_size=val_image_size)
-
-
 def _read_data(opt: Options, start: Start) -> Data:
     flags, checkpoint = opt.record(DataFlags), start.checkpoint
     past = past_of(start, flags, opt.evaluate_only)
@@ -151,11 +140,41 @@ def _read_data(opt: Options, start: Start) -> Data:
         run = TrainedOn(checkpoint.options["data_dir"], checkpoint.classes, checkpoint.options["cv_id"] or 0)
         return evaluation_data(flags, past, run)
     if opt.evaluate_only:
-        return evaluation_data(flags, past, None)
+        classes = start.export.classes if start.export else None if opt.classes else hub_classes(opt.arch)
+        return evaluation_data(flags, past, TrainedOn(None, classes, 0) if classes else None)
     data = training_data(flags, past)
     if start.other_fold and past.draw and not start.resumes:
         check_same_images(data, past.draw, start.other_fold.file)
     return data
+
+
+def _with_scores_for(opt: Options, data: Data, start: Start) -> Options:
+    """A pack says by itself whether its images have several labels."""
+    if data.multi_label and not opt.multi_label and opt.evaluate_only and (start.checkpoint or start.export):
+        raise UserError("the weights give one class for each image, and the pack has several. Use other data.")
+    opt = opt.replaced(multi_label=data.multi_label)
+    scores = score_table(opt.multi_label)
+    opt = opt.filled_from({"best_metric": headline(scores)})
+    if opt.best_metric not in scores:
+        kind = "with" if opt.multi_label else "without"
+        raise UserError(
+            f"there is no --best_metric {opt.best_metric} {kind} --multi_label. Choose from {', '.join(scores)}."
+        )
+    if opt.best_metric == "auc" and not opt.multi_label and not keeps_probabilities(data.val):
+        raise UserError(
+            f"AUC is computed up to {MAX_PROBABILITIES:,} images times classes. Choose another --best_metric."
+        )
+    if opt.multi_label and not all(
+        keeps_probabilities(split) for name, split in data.splits.items() if name != "train"
+    ):
+        raise UserError(f"mAP is computed up to {MAX_TAG_PROBABILITIES:,} images times classes. Score fewer images.")
+    return opt
+
+
+def _check_teachers_order(opt: Options, data: Data, start: Start) -> None:
+    is_bare = start.teacher and not (start.teacher.checkpoint or start.teacher.export)
+    if is_bare and opt.teacher_logit_weight and data.has_open_order and opt.dataset != "imagenet" and not start.resumes:
+        raise open_order(data.classes, "the teacher's")
 
 
 def _plan_pixel_range(opt: Options, data: Data, start: Start) -> PixelRange | None:

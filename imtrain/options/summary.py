@@ -6,6 +6,7 @@ from torch import nn
 
 from imtrain.data.pipeline.ranges import describe_range
 from imtrain.data.sources.separating import conflicting_labels
+from imtrain.data.sources.split_names import SPLIT_WORDS
 from imtrain.options.fine_tuning import as_flags
 from imtrain.options.plan import Plan
 from imtrain.results.run_folder import LEFT_OUT, LOG
@@ -13,7 +14,6 @@ from imtrain.system.hardware import device_name
 
 log = logging.getLogger("imtrain")
 
-SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 CONFLICTS_SHOWN = 5
 
 
@@ -22,6 +22,8 @@ def log_setting(plan: Plan) -> None:
     log.info("Device: %s, %s, %d loader workers", device_name(cluster.device), plan.precision.name, plan.workers)
     log.info("Back end: %s, %s", cluster.backend, "1 rank" if cluster.size == 1 else f"{cluster.size} ranks")
     log.info("Data: %s", plan.data.summary())
+    for note in plan.data.notes:
+        log.info("%s", note)
     for split, images, reason in plan.data.left_out:
         log.info(
             "Left out: %s %s images. For each, %s (see %s).", f"{len(images):,}", SPLIT_WORDS[split], reason, LEFT_OUT
@@ -45,7 +47,7 @@ def log_training(plan: Plan, model: nn.Module) -> None:
     weights = sum(weight.numel() for weight in model.parameters())
     frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
     of_them = f" ({frozen / 1e6:.2f} M frozen)" if frozen else ""
-    log.info("Model: %s, %.2f M weights%s, %d px", opt.arch, weights / 1e6, of_them, opt.input_image_size)
+    log.info("Model: %s, %.2f M weights%s, %s px", opt.arch, weights / 1e6, of_them, plan.preprocessing.size)
     if plan.chosen:
         log.info("Chosen for fine-tuning: %s", as_flags(plan.chosen_values()))
     count = opt.epochs - opt.start_epoch

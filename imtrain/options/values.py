@@ -4,10 +4,13 @@ import argparse
 import ast
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from imtrain.models.model_files import names_python_file, split_reference
+from imtrain.data.sources.flags import PLACE_FLAGS
+from imtrain.models.model_files import LOCAL_DIR, names_python_file, split_reference
+from imtrain.system.sizes import PlainSize, Size
 
 
 def number(kind: type, low: float, high: float = math.inf, *, strict: bool = False) -> Callable[[str], Any]:
@@ -33,7 +36,27 @@ def path(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
+def place(text: str) -> str:
+    """A path that `absolute_places` completes."""
+    path(text)
+    return os.path.expanduser(text)
+
+
+def absolute_places(values: Mapping[str, Any], data_dir: str | None) -> dict[str, str]:
+    """A split's folder or table may be named from the working folder, or else from the data folder."""
+
+    def absolute(text: str) -> str:
+        is_inside = (
+            data_dir and not os.path.exists(text) and os.path.exists(os.path.join(data_dir, text.split("/")[0] or text))
+        )
+        return path(os.path.join(data_dir, text) if data_dir and is_inside else text)
+
+    return {name: absolute(values[name]) for name in (*PLACE_FLAGS, "classes") if values[name]}
+
+
 def architecture(text: str) -> str:
+    if text.startswith(LOCAL_DIR):
+        return LOCAL_DIR + path(text.removeprefix(LOCAL_DIR))
     if not names_python_file(text):
         return text
     file, name = split_reference(text)
@@ -59,6 +82,14 @@ def key_value(text: str) -> tuple[str, Any]:
 count, index = number(int, 1), number(int, 0)
 positive, amount = number(float, 0, strict=True), number(float, 0)
 share, positive_share = number(float, 0, 1), number(float, 0, 1, strict=True)
+
+
+def size(text: str) -> PlainSize:
+    """A config file's list of two arrives with a comma."""
+    if not re.fullmatch(r"[1-9]\d*([xX×,][1-9]\d*)?", text):
+        raise argparse.ArgumentTypeError(f"give a side such as 224, or HEIGHTxWIDTH such as 64x256, not {text!r}")
+    sides = [int(side) for side in re.findall(r"\d+", text)]
+    return Size(sides[0], sides[-1]).plain
 
 
 def finite(text: str) -> float:

@@ -39,6 +39,9 @@ def findings(validation: Validation, is_balanced: bool) -> list[str]:
     outputs, scores, classes = validation.outputs, validation.scores, validation.split.classes
     by_class = class_scores(outputs, len(classes))
     never = [classes[label] for label in np.flatnonzero((by_class.images > 0) & np.isnan(by_class.precision))]
+    if validation.split.multi_label:
+        remedy = "Lower predict's --threshold, or try more --epochs" + ("." if is_balanced else " or --class_weights.")
+        return [f"These classes were never predicted: {some_of(never)}. {remedy}"] if never else []
     commonest = 100 * by_class.images.max() / validation.count
     low, high = wilson_interval(scores["top1"], validation.count)
     for_rare_classes = "Try --class_weights with --best_metric balanced_top1, or add images of the rare classes."

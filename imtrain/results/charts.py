@@ -11,8 +11,10 @@ TITLES = {
     "loss": "Loss",
     "top1": "Top-1 (%)",
     "top5": "Top-5 (%)",
+    "map": "mAP (%)",
     "balanced_top1": "Balanced top-1 (%)",
     "macro_f1": "Macro F1 (%)",
+    "micro_f1": "Micro F1 (%)",
     "auc": "AUC (%)",
     "lr": "Learning rate",
 }

@@ -1,6 +1,7 @@
 """The checkpoint's schema: what a file holds, and how it is read. docs/checkpoints.md describes it for users."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.sources.history import History
 from imtrain.models.architecture import Architecture
+from imtrain.models.matching import all_tensors
 from imtrain.models.model_files import names_python_file
-from imtrain.models.tensor_files import read_tensor_file
+from imtrain.models.tensor_files import holds_code, read_tensor_file
 from imtrain.models.weights import Weights, load_weights
 from imtrain.results.columns import history_table
 from imtrain.system.errors import UserError
@@ -30,6 +32,10 @@ class Description:
     options: dict[str, Any]
     history: History | None
     """None in a file of format 1."""
+
+    @property
+    def multi_label(self) -> bool:
+        return self.options.get("multi_label", False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,20 +125,41 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     return content | {"training": training, "history": None, "options": options, "names_hash": content["held_out_of"]}
 
 
+class Export(NamedTuple):
+    """What the metadata of imtrain's own safetensors files says."""
+
+    classes: list[str]
+    preprocessing: Preprocessing
+    multi_label: bool
+    history: History | None
+
+    @classmethod
+    def of(cls, metadata: dict[str, str]) -> "Export | None":
+        if not {"classes", "preprocessing", "architecture"} <= metadata.keys():
+            return None
+        return cls(
+            json.loads(metadata["classes"]),
+            Preprocessing(**json.loads(metadata["preprocessing"])),
+            json.loads(metadata.get("multi_label", "false")),
+            History.of_text(metadata[HISTORY_KEY]) if HISTORY_KEY in metadata else None,
+        )
+
+
 class WeightsFile(NamedTuple):
     weights: Weights
     checkpoint: Checkpoint | None = None
     """All the rest, if it is a checkpoint of imtrain."""
-    history: History | None = None
-    """If it is an export of imtrain."""
+    export: Export | None = None
 
 
 def read_weights(file: Path | str) -> WeightsFile:
-    content, metadata = read_tensor_file(file)
-    weights = Weights.found_in(content, file)
-    if isinstance(content.get("format_version"), int):
-        return WeightsFile(weights, Checkpoint.of(content, file))
-    return WeightsFile(weights, history=History.of_text(metadata[HISTORY_KEY]) if HISTORY_KEY in metadata else None)
+    content, metadata, objects = read_tensor_file(file)
+    if not isinstance(content.get("format_version"), int):
+        return WeightsFile(Weights(dict(all_tensors(content)), str(file)), export=Export.of(metadata))
+    if objects:  # A run would be resumed with stand-ins in their place.
+        raise holds_code(file, objects[0])
+    checkpoint = Checkpoint.of(content, file)
+    return WeightsFile(checkpoint.weights, checkpoint)
 
 
 def read_checkpoint(file: Path | str) -> Checkpoint:

@@ -37,7 +37,9 @@ def history_line(row: dict[str, float], columns: Sequence[str]) -> str:
 
 
 def history_table(rows: Sequence[dict[str, float]]) -> str:
-    columns = list(dict.fromkeys([*FIRST_COLUMNS, *(name for row in rows for name in row)]))
+    has_tags = not any("train_top1" in row for row in rows)
+    first = [name for name in FIRST_COLUMNS if not (has_tags and "_top" in name)]
+    columns = list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
     return csv_text([columns]) + "".join(history_line(row, columns) for row in rows) if rows else ""
 
 

@@ -14,7 +14,7 @@ class Ending:
     best: Validation | None = None
     best_epoch: int = -1
     test: Validation | None = None
-    """Of best.pth."""
+    """Of best.pth, or of the weights that were evaluated."""
     history: History = dataclasses.field(default_factory=list)
     is_on_training_images: bool = False
 

@@ -5,10 +5,12 @@ import json
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from imtrain.data.pipeline.normalising import Normaliser
 from imtrain.models.probing import probe_images
 from imtrain.results.checkpoint import HISTORY_KEY, Checkpoint
+from imtrain.results.validation import as_probabilities
 from imtrain.system.errors import UserError, first_line
 
 MAX_ONNX_BYTES = 2**31  # Protobuf's limit for one file.
@@ -17,6 +19,7 @@ MAX_ONNX_BYTES = 2**31  # Protobuf's limit for one file.
 def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
     return {
         "classes": json.dumps(checkpoint.classes),
+        "multi_label": json.dumps(checkpoint.multi_label),
         "preprocessing": json.dumps(dataclasses.asdict(checkpoint.preprocessing)),
         "architecture": json.dumps(dataclasses.asdict(checkpoint.architecture)),
     }
@@ -29,7 +32,19 @@ def safetensors_bytes(checkpoint: Checkpoint) -> bytes:
     return safetensors.torch.save(plain, _metadata(checkpoint) | history)
 
 
-def onnx_bytes(checkpoint: Checkpoint, model: nn.Module) -> bytes:
+class _WithEnds(nn.Module):
+    def __init__(self, model: nn.Module, checkpoint: Checkpoint, takes_uint8: bool, gives_probabilities: bool) -> None:
+        super().__init__()
+        self.model, self.multi_label = model, checkpoint.multi_label
+        self.normaliser = Normaliser(checkpoint.preprocessing, torch.device("cpu")) if takes_uint8 else None
+        self.gives_probabilities = gives_probabilities
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits = self.model(self.normaliser.plain(images).contiguous() if self.normaliser else images)
+        return as_probabilities(logits, self.multi_label) if self.gives_probabilities else logits
+
+
+def onnx_bytes(checkpoint: Checkpoint, model: nn.Module, takes_uint8: bool, gives_probabilities: bool) -> bytes:
     try:
         import onnx
         import onnxscript  # noqa: F401  (torch's exporter needs it)
@@ -37,12 +52,14 @@ def onnx_bytes(checkpoint: Checkpoint, model: nn.Module) -> bytes:
         raise UserError("ONNX export needs the onnx extra. Run: python -m pip install onnx onnxscript") from error
     if sum(weight.nbytes for weight in model.parameters()) >= MAX_ONNX_BYTES:
         raise UserError("an ONNX file holds at most 2 GiB of weights. Export to .safetensors.")
+    size = checkpoint.preprocessing.val_size
+    example = torch.zeros(2, *size, 3, dtype=torch.uint8) if takes_uint8 else probe_images(model, size).contiguous()
     try:
         program = torch.onnx.export(
-            model,
-            (probe_images(model, checkpoint.preprocessing.val_image_size).contiguous(),),
+            _WithEnds(model, checkpoint, takes_uint8, gives_probabilities).eval(),
+            (example,),
             input_names=["images"],
-            output_names=["logits"],
+            output_names=["probabilities" if gives_probabilities else "logits"],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
             verbose=False,

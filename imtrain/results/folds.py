@@ -7,17 +7,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from imtrain.data.sources.flags import PLACE_FLAGS
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
+from imtrain.results.out_of_fold import join_folds
 from imtrain.results.resuming import changed_options, describe_changes
 from imtrain.results.run_folder import DONE, LATEST, RESULT, RunFolder, fold_name
-from imtrain.results.scores import SCORES
+from imtrain.results.scores import headline, score_table
 from imtrain.system.errors import UserError
 from imtrain.system.files import write_json
 
 log = logging.getLogger("imtrain")
 
 # Each job may have its own copy of the data. The images themselves are compared.
-MAY_DIFFER = ("cv_id", "independent_training", "data_dir", "train_list")
+MAY_DIFFER = ("cv_id", "independent_training", "data_dir", "classes", *PLACE_FLAGS)
 ReadDone = Callable[[Path], dict[str, Any]]
 
 
@@ -63,11 +65,15 @@ def summarise_folds(top_dir: str, count: int, read_done: ReadDone) -> dict[str, 
     results = [json.loads((fold / RESULT).read_bytes()) for fold in folds]
     # The last epoch's scores: each fold's best epoch is chosen by that fold, which flatters it.
     summary: dict[str, Any] = {}
-    for name in SCORES:
+    for name in score_table("map" in results[0]):
         scores = [result.get(name) for result in results]
         if None not in scores:
             summary |= {name: statistics.mean(scores), f"{name}_std": statistics.stdev(scores)}
     summary["folds"] = results
     write_json(Path(top_dir, RESULT), summary)
-    log.info("%d folds: top1 %.2f +- %.2f", count, summary["top1"], summary["top1_std"])
+    names = [name for name in summary if f"{name}_std" in summary and (name != "top5" or summary[name] < 100)]
+    if (name := headline(results[0])) in summary:
+        log.info("%d folds: %s %.2f +- %.2f", count, name, summary[name], summary[f"{name}_std"])
+    join_folds(Path(top_dir), folds, summary, names)
+    log.info("To predict with all folds, give %s to imtrain.predict as its checkpoint.", top_dir)
     return summary

@@ -9,6 +9,7 @@ from imtrain.data.sources.history import Draw
 from imtrain.models.model_files import names_python_file, split_reference
 from imtrain.results.checkpoint import Checkpoint, Description
 from imtrain.results.run_folder import LATEST, RunFolder
+from imtrain.results.scores import headline
 from imtrain.system.errors import UserError
 
 log = logging.getLogger("imtrain")
@@ -22,7 +23,7 @@ INCIDENTAL = frozenset(
 # The saved state would not fit a run that changes one of these.
 FIXED = (
     *("arch", "num_classes", "model_kwargs", "model_argv", "optimizer", "no_bn_wd_skip", "epoch_offset"),
-    *("freeze", "layer_decay"),
+    *("freeze", "layer_decay", "multi_label"),
     *("num_cv_folds", "cv_id", "val_fraction"),  # The model would be validated on images that it has trained on.
 )
 # These follow from the machine, the ranks and the data, unless they are given.
@@ -72,7 +73,7 @@ def check_resume(checkpoint: Checkpoint, run: Description, given: Collection[str
             f"the data's classes differ from the checkpoint's in {differing}. "
             "To fine-tune, give it as --load_parameters_from, with a new --save_dir."
         )
-    changes = changed_options(checkpoint.options, run.options)
+    changes = changed_options({"multi_label": False} | checkpoint.options, run.options)
     for name in FIXED:
         if name in changes:
             raise UserError(f"a resume cannot change {name} ({changes[name]}). Put it back, or use a new --save_dir.")
@@ -119,7 +120,8 @@ def earlier_result(
         if folder.auto_resume and done["epochs"] >= asked["epochs"]:
             raise _would_relabel(folder.path, changes)
         return None
-    log.info("%s is already finished, with a top1 of %.2f.", folder.path, done.get("best_top1", done["top1"]))
+    name = headline(done)
+    log.info("%s is already finished, with a %s of %.2f.", folder.path, name, done.get(f"best_{name}", done[name]))
     return {
         name: value
         for name, value in done.items()

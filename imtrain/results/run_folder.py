@@ -20,10 +20,31 @@ LATEST, BEST = "latest.pth", "best.pth"
 OPTIONS, LOG, HISTORY, CURVES = "options.yaml", "train.log", "log.csv", "tensorboard"
 RESULT, REPORT, UNREADABLE, DONE = "result.json", "report.html", "unreadable.txt", "train.done"
 SPLIT, LEFT_OUT = "split.csv", "left_out.csv"
+OUT_OF_FOLD, DOUBTED = "out_of_fold.csv", "doubted.json"
 
 
 def fold_name(fold: int) -> str:
     return f"fold{fold}"
+
+
+def checkpoints_in(path: Path) -> list[Path]:
+    """The file itself, a run's best.pth, or that of each fold."""
+    if not path.is_dir():
+        return [path]
+    if (path / BEST).exists():
+        return [path / BEST]
+    if not (folds := sorted(path.glob("fold[0-9]*"))):
+        raise UserError(f"{path} holds no {BEST} and no folds. Give a checkpoint, or the folder of a run.")
+    if not ((path / RESULT).exists() and all((fold / DONE).exists() for fold in folds)):
+        raise UserError(f"not all folds of {path} are finished. Train on, or name each checkpoint.")
+    return [fold / BEST for fold in folds]
+
+
+def one_checkpoint(path: Path) -> Path:
+    first, *others = checkpoints_in(path.expanduser())
+    if others:
+        raise UserError(f"{path} holds several folds, which only imtrain.predict averages. Give one, such as {first}.")
+    return first
 
 
 def new_run_dir() -> str:

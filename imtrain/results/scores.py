@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 Scores = dict[str, float]
+THRESHOLD = 0.5  # With --multi_label, a class is predicted where its probability is above this.
 
 
 class Outputs(NamedTuple):
@@ -25,6 +26,22 @@ class Outputs(NamedTuple):
     """A column for each class, or none where that would take too much memory."""
 
 
+class TagOutputs(NamedTuple):
+    """The same with --multi_label. Labels and probabilities have a column for each class."""
+
+    indices: np.ndarray
+    labels: np.ndarray
+    loss: np.ndarray
+    probabilities: np.ndarray
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.probabilities > THRESHOLD
+
+
+AnyOutputs = Outputs | TagOutputs
+
+
 class ClassScores(NamedTuple):
     """One entry for each class. A score is a share from 0 to 1, or NaN where it is not defined."""
 
@@ -34,12 +51,15 @@ class ClassScores(NamedTuple):
     f1: np.ndarray
 
 
-def class_scores(outputs: Outputs, classes: int = 0) -> ClassScores:
+def class_scores(outputs: AnyOutputs, classes: int = 0) -> ClassScores:
     labels, predicted = outputs.labels, outputs.predicted
-    classes = max(classes, labels.max() + 1, predicted.max() + 1)
-    images = np.bincount(labels, minlength=classes)
-    guesses = np.bincount(predicted, minlength=classes)
-    hits = np.bincount(labels[labels == predicted], minlength=classes)
+    if isinstance(outputs, TagOutputs):
+        images, guesses, hits = labels.sum(0), predicted.sum(0), (labels & predicted).sum(0)
+    else:
+        classes = max(classes, labels.max() + 1, predicted.max() + 1)
+        images = np.bincount(labels, minlength=classes)
+        guesses = np.bincount(predicted, minlength=classes)
+        hits = np.bincount(labels[labels == predicted], minlength=classes)
     with np.errstate(invalid="ignore"):
         return ClassScores(images, hits / guesses, hits / images, 2 * hits / (images + guesses))
 
@@ -70,9 +90,58 @@ SCORES: dict[str, Callable[[Outputs], float]] = {
 }
 
 
-def compute_scores(outputs: Outputs) -> Scores:
+def _average_precision(values: np.ndarray, is_positive: np.ndarray) -> float:
+    """The mean, over the positive images, of the precision among all images that are at least as high."""
+    positives = np.sort(values[is_positive])
+    if not len(positives) or np.isnan(values).any():
+        return math.nan
+    hits = len(positives) - np.searchsorted(positives, positives)
+    return float(np.mean(hits / (len(values) - np.searchsorted(np.sort(values), positives))))
+
+
+def average_precisions(outputs: TagOutputs) -> np.ndarray:
+    """For each class. NaN for one without images."""
+    return np.array(list(map(_average_precision, outputs.probabilities.T, outputs.labels.T)))
+
+
+def _mean_where_defined(shares: np.ndarray) -> float:
+    return math.nan if np.isnan(shares).all() else 100 * float(np.nanmean(shares))
+
+
+def micro_f1(outputs: TagOutputs) -> float:
+    labels, predicted = outputs.labels, outputs.predicted
+    total = labels.sum() + predicted.sum()
+    return 200 * (labels & predicted).sum() / total if total else math.nan
+
+
+def tag_auc(outputs: TagOutputs) -> float:
+    columns = zip(outputs.probabilities.T, outputs.labels.T, strict=True)
+    areas = [_area_under_curve(values, has) for values, has in columns if 0 < has.sum() < len(has)]
+    return math.nan if np.isnan(outputs.probabilities).any() else _mean_where_defined(np.array(areas))
+
+
+TAG_SCORES: dict[str, Callable[[TagOutputs], float]] = {
+    "map": lambda outputs: _mean_where_defined(average_precisions(outputs)),
+    "loss": lambda outputs: outputs.loss.mean(),
+    "macro_f1": lambda outputs: _mean_where_defined(class_scores(outputs).f1),
+    "micro_f1": micro_f1,
+    "auc": tag_auc,
+}
+
+
+def score_table(multi_label: bool) -> Mapping[str, Callable[..., float]]:
+    """The first score is the headline."""
+    return TAG_SCORES if multi_label else SCORES
+
+
+def headline(scores: Mapping[str, object]) -> str:
+    return next(iter(score_table("map" in scores)))
+
+
+def compute_scores(outputs: AnyOutputs) -> Scores:
+    table = score_table(isinstance(outputs, TagOutputs))
     # Rounded, so that the last bits of a sum cannot make one of two equal scores the better.
-    return {name: round(float(score(outputs)), 8) for name, score in SCORES.items()}
+    return {name: round(float(score(outputs)), 8) for name, score in table.items()}
 
 
 def merit(scores: Mapping[str, float], best_metric: str) -> tuple[float, float]:
@@ -85,15 +154,18 @@ def merit(scores: Mapping[str, float], best_metric: str) -> tuple[float, float]:
     return signed(best_metric), signed("loss")
 
 
-def recall_by_class(outputs: Outputs, classes: list[str]) -> Scores:
-    """In per cent, for the classes that have images."""
-    scores = class_scores(outputs, len(classes))
-    return {classes[label]: 100 * scores.recall[label] for label in np.flatnonzero(scores.images)}
+def scores_by_class(outputs: AnyOutputs, classes: list[str]) -> tuple[str, Scores]:
+    """The name of the series, and in per cent, the score of each class that has images."""
+    if isinstance(outputs, TagOutputs):
+        series, shares = "class_ap", average_precisions(outputs)
+    else:
+        series, shares = "class_top1", class_scores(outputs, len(classes)).recall
+    return series, {classes[label]: 100 * shares[label] for label in np.flatnonzero(~np.isnan(shares))}
 
 
-def telling_scores(classes: int) -> list[str]:
+def telling_scores(classes: int, multi_label: bool) -> list[str]:
     """Those that are worth showing. With five classes or fewer, top-5 is always 100."""
-    return [name for name in SCORES if name != "top5" or classes > 5]
+    return [name for name in score_table(multi_label) if name != "top5" or classes > 5]
 
 
 def format_score(name: str, value: float) -> str:
@@ -102,7 +174,7 @@ def format_score(name: str, value: float) -> str:
 
 def describe_scores(scores: Mapping[str, float], classes: int, prefix: str = "") -> str:
     """Each score is found under `prefix` and its name. One that is not defined is left out."""
-    values = {name: scores[prefix + name] for name in telling_scores(classes)}
+    values = {name: scores[prefix + name] for name in telling_scores(classes, f"{prefix}map" in scores)}
     return "  ".join(f"{n} {format_score(n, x)}" for n, x in values.items() if n == "loss" or not math.isnan(x))
 
 

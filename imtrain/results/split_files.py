@@ -4,8 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-import numpy as np
-
 from imtrain.data.pipeline.workers import WorkerPool
 from imtrain.data.sources.data import Data
 from imtrain.data.sources.datasets import MAX_GIVEN_IMAGES
@@ -16,15 +14,19 @@ from imtrain.system.files import write_columns
 LONG_FILE_ROWS = 20_000
 
 
+def paths_below(split: Split, data_dir: str | None) -> list[str]:
+    folder = os.path.relpath(split.root, data_dir or split.root)
+    prefix, names = "" if folder == "." else f"{folder}/", list(split.names)
+    return [names[row] if names[row][0] == "/" else prefix + names[row] for row in split.rows.tolist()]
+
+
 def _columns(parts: list[tuple[Split, str]], data_dir: str | None) -> Iterator[list[str]]:
     """The paths below `data_dir`, the labels, and each part's word."""
     paths, labels, words = [], [], []
     data_dir = data_dir or os.path.commonpath([split.root for split, _ in parts])
     for split, word in parts:
-        folder = os.path.relpath(split.root, data_dir)
-        prefix, names = "" if folder == "." else f"{folder}/", list(split.names)
-        paths += [names[row] if names[row][0] == "/" else prefix + names[row] for row in split.rows.tolist()]
-        labels += np.array(split.classes, object)[split.labels].tolist()
+        paths += paths_below(split, data_dir)
+        labels += split.label_texts()
         words += [word] * len(split)
     return iter((paths, labels, words))
 

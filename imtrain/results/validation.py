@@ -10,25 +10,41 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imtrain.cluster.interface import Cluster, concat_all_gather
+from imtrain.data.pipeline.mixing import as_rows
 from imtrain.data.sources.split import Split
-from imtrain.results.scores import Outputs, Scores, compute_scores, describe_scores, describe_skipped, merit
+from imtrain.results.scores import (
+    AnyOutputs,
+    Outputs,
+    Scores,
+    TagOutputs,
+    compute_scores,
+    describe_scores,
+    describe_skipped,
+    merit,
+)
 
 LOGITS_AT_ONCE = 2**19  # Scoring makes several copies of them in 64 bits.
 MAX_PROBABILITIES = 2**24  # Images times classes, up to which all probabilities are kept, as AUC needs.
+MAX_TAG_PROBABILITIES = 2**28  # The same with --multi_label, where no score can do without them.
 FIGURES = ("labels", "predicted", "confidence", "loss", "top1", "top5")
 
 
+def as_probabilities(logits: Tensor, multi_label: bool) -> Tensor:
+    return logits.sigmoid() if multi_label else logits.softmax(1)
+
+
 def keeps_probabilities(split: Split) -> bool:
-    return len(split) * len(split.classes) <= MAX_PROBABILITIES
+    return len(split) * len(split.classes) <= (MAX_TAG_PROBABILITIES if split.multi_label else MAX_PROBABILITIES)
 
 
 class OutputTable:
     """Collects a rank's outputs on the device, in whole tables: many small tensors would leave the heap in pieces."""
 
     def __init__(self, split: Split, device: torch.device, accuracy: Callable[..., list[Tensor]]) -> None:
-        self.accuracy = accuracy
+        self.split, self.accuracy = split, accuracy
         self.indices = np.zeros(len(split), np.int64)
-        self.figures = torch.zeros(len(split), len(FIGURES), dtype=torch.float64, device=device)
+        figures = 1 if split.multi_label else len(FIGURES)
+        self.figures = torch.zeros(len(split), figures, dtype=torch.float64, device=device)
         columns = len(split.classes) if keeps_probabilities(split) else 0
         self.probabilities = torch.empty(len(split), columns, device=device)
         self.count = 0
@@ -40,35 +56,44 @@ class OutputTable:
             self._add_rows(some_labels, some_logits)
 
     def _add_rows(self, labels: Tensor, logits: Tensor) -> None:
-        loss, probabilities = F.cross_entropy(logits.double(), labels, reduction="none"), logits.softmax(1)
-        top1, top5 = self.accuracy(logits, labels, (1, 5), per_image=True)
-        figures = [labels, logits.argmax(1), probabilities.amax(1), loss, top1, top5]
-        rows = slice(self.count, self.count + len(labels))
-        self.figures[rows] = torch.stack([column.double() for column in figures], 1)
-        self.probabilities[rows] = probabilities[:, : self.probabilities.shape[1]]
-        self.count = rows.stop
+        probabilities = as_probabilities(logits, self.split.multi_label)
+        if self.split.multi_label:
+            rows = as_rows(labels, logits.shape[1]).double()
+            figures = [F.binary_cross_entropy_with_logits(logits.double(), rows, reduction="none").mean(1)]
+        else:
+            loss = F.cross_entropy(logits.double(), labels, reduction="none")
+            top1, top5 = self.accuracy(logits, labels, (1, 5), per_image=True)
+            figures = [labels, logits.argmax(1), probabilities.amax(1), loss, top1, top5]
+        place = slice(self.count, self.count + len(labels))
+        self.figures[place] = torch.stack([column.double() for column in figures], 1)
+        self.probabilities[place] = probabilities[:, : self.probabilities.shape[1]]
+        self.count = place.stop
 
-    def gather(self, cluster: Cluster) -> Outputs:
+    def gather(self, cluster: Cluster) -> AnyOutputs:
         def of_all_ranks(table: Tensor) -> np.ndarray:
             return concat_all_gather(table[: self.count].to("cpu", copy=True), cluster).numpy()
 
         indices = of_all_ranks(torch.from_numpy(self.indices))
         order = indices.argsort()
-        labels, predicted, confidence, loss, top1, top5 = of_all_ranks(self.figures)[order].T
-        labels, predicted, probabilities = labels.astype(int), predicted.astype(int), of_all_ranks(self.probabilities)
-        return Outputs(indices[order], labels, predicted, confidence, loss, top1, top5, probabilities[order])
+        indices, figures = indices[order], of_all_ranks(self.figures)[order].T
+        probabilities = of_all_ranks(self.probabilities)[order]
+        if self.split.multi_label:
+            rows = as_rows(torch.from_numpy(self.split.labels[indices]).long(), len(self.split.classes))
+            return TagOutputs(indices, rows.bool().numpy(), figures[0], probabilities)
+        labels, predicted, confidence, loss, top1, top5 = figures
+        return Outputs(indices, labels.astype(int), predicted.astype(int), confidence, loss, top1, top5, probabilities)
 
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
     split: Split
-    outputs: Outputs
+    outputs: AnyOutputs
     scores: Scores
     ema: "Validation | None" = None
     """That of the averaged weights."""
 
     @classmethod
-    def of(cls, split: Split, outputs: Outputs, ema_outputs: Outputs | None = None) -> "Validation":
+    def of(cls, split: Split, outputs: AnyOutputs, ema_outputs: AnyOutputs | None = None) -> "Validation":
         return cls(split, outputs, compute_scores(outputs), cls.of(split, ema_outputs) if ema_outputs else None)
 
     @property

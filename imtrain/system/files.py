@@ -9,6 +9,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -148,3 +149,25 @@ def lock_folder(folder: Path) -> Iterator[None]:
             if leftover.is_file():
                 leftover.unlink()
         yield
+
+
+def check_is_new(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder. Choose a new one, or remove it.")
+
+
+@contextlib.contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A folder that takes the place of `out` once it is complete."""
+    check_is_new(out)
+    unfinished = out.with_name(f".{out.name}{PARTIAL_SUFFIX}")
+    with writing_to(out), lock_folder(unfinished):
+        try:
+            for leftover in unfinished.glob("[!.]*"):
+                leftover.unlink()
+            yield unfinished
+            (unfinished / ".lock").unlink()
+            unfinished.rename(out)
+            sync_folder(out.parent)
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from imtrain.models.features import FeatureTap
 from imtrain.models.probing import probe_images
 from imtrain.system.errors import UserError
+from imtrain.system.sizes import PlainSize, Size
 from imtrain.training.teacher import Teacher, resized
 from imtrain.training.terms import Term
 
@@ -22,7 +23,8 @@ class DistillationFlags:
     ts_proj_no_bn: bool
     ts_proj_no_relu: bool
     ts_clip: float | None
-    input_image_size: int
+    input_image_size: PlainSize
+    multi_label: bool
 
 
 class Distillation(nn.Module):
@@ -34,7 +36,7 @@ class Distillation(nn.Module):
         self.projections = nn.ModuleList()
         self.tap: FeatureTap | None = None
         if flags.teacher_feature_weight:
-            size, stride = flags.input_image_size, flags.target_downsample_ratio
+            size, stride = Size.of(flags.input_image_size), flags.target_downsample_ratio
             self.tap = FeatureTap(student, size, stride)
             teacher.tap = FeatureTap(teacher.model, teacher.size or size, stride)
             self._add_projections(self.tap, probe_images(student.eval(), size))
@@ -42,7 +44,7 @@ class Distillation(nn.Module):
     def _add_projections(self, tap: FeatureTap, images: Tensor) -> None:
         with torch.no_grad():
             student_maps, _ = tap(images)
-            teacher_maps, _ = self.teacher(images, self.flags.input_image_size)
+            teacher_maps, _ = self.teacher(images, Size(*images.shape[2:]))
         if not student_maps or len(student_maps) != len(teacher_maps):
             ours, theirs = ([tuple(each.shape[1:]) for each in maps] for maps in (student_maps, teacher_maps))
             raise UserError(
@@ -61,10 +63,10 @@ class Distillation(nn.Module):
             layers.append(nn.ReLU())
         return layers
 
-    def forward(self, student: nn.Module, images: Tensor, size: int) -> tuple[Tensor, dict[str, Term]]:
+    def forward(self, student: nn.Module, images: Tensor, size: Size) -> tuple[Tensor, dict[str, Term]]:
         """The student's logits, and the terms."""
         teacher_maps, teacher_logits = self.teacher(images, size)  # First, so that its memory is free for the student.
-        images = resized(images, (size, size))
+        images = resized(images, size)
         maps, logits = self.tap(images) if self.tap else ([], student(images))
         logits = logits.float()
         terms = {}
@@ -77,6 +79,10 @@ class Distillation(nn.Module):
 
     def _logit_loss(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
         temperature = self.flags.teacher_temperature
+        if self.flags.multi_label:
+            wanted = (teacher_logits / temperature).sigmoid()
+            losses = F.binary_cross_entropy_with_logits(logits / temperature, wanted, reduction="none")
+            return losses.mean(1) * temperature**2
         wanted = (teacher_logits / temperature).softmax(1)
         return F.cross_entropy(logits / temperature, wanted, reduction="none") * temperature**2
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from imtrain.system.errors import UserError, some_of
+from imtrain.system.sizes import Size
 from imtrain.training.distillation import Distillation
 from imtrain.training.terms import Outcome, Term, add_up
 
@@ -26,8 +27,8 @@ class Objective(nn.Module):
         self.distillation = distillation
         self.frozen_norms = list(frozen_norms)
 
-    def forward(self, images: Tensor, targets: Tensor, size: int) -> Outcome:
-        """A target is a class, or with mixing a row of probabilities. With a teacher, images may exceed `size`."""
+    def forward(self, images: Tensor, targets: Tensor, size: Size) -> Outcome:
+        """A target is a class, or a row of probabilities. With a teacher, images may exceed `size`."""
         if self.distillation is None:
             logits, teachers_terms = self.model(images).float(), {}
         else:

@@ -1,6 +1,7 @@
 """Trial steps before training: they leave no trace, and show which weights get gradients and what fits in memory."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -10,6 +11,7 @@ from imtrain.cluster.interface import Cluster, Replica
 from imtrain.models.probing import probe_images
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import available_memory
+from imtrain.system.sizes import Size
 from imtrain.training.precision import Precision
 
 USABLE_SHARE = 0.8
@@ -17,9 +19,14 @@ USABLE_SHARE = 0.8
 COPIES_OF_WEIGHTS = 5
 
 
+@dataclasses.dataclass(frozen=True)
 class Rehearsal:
-    def __init__(self, objective: nn.Module, precision: Precision, load_size: int, size: int) -> None:
-        self.objective, self.precision, self.load_size, self.size = objective, precision, load_size, size
+    objective: nn.Module
+    precision: Precision
+    load_size: Size
+    size: Size
+    tags: int = 0
+    """With --multi_label, the number of classes."""
 
     @contextlib.contextmanager
     def _no_trace(self) -> Iterator[None]:
@@ -33,6 +40,8 @@ class Rehearsal:
     def _step(self, replica: Replica, count: int = 2) -> None:
         images = probe_images(self.objective, self.load_size, count).to(self.precision.input_type)
         targets = torch.zeros(count, dtype=torch.int64, device=images.device)
+        if self.tags:
+            targets = torch.zeros(count, self.tags, device=images.device)
         with replica.batch(0, 1):
             with self.precision.autocast():
                 outcome = replica.module(images, targets, self.size)

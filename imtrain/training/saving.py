@@ -20,6 +20,7 @@ from imtrain.results.writer import BackgroundWriter
 from imtrain.system.errors import DataFailure, UserError
 from imtrain.system.retrying import Patience
 from imtrain.system.settings import restored_generators
+from imtrain.system.sizes import Size
 from imtrain.training.precision import Precision, over_fp32_weights
 from imtrain.training.progress import Progress
 from imtrain.training.statistics import Statistics
@@ -124,7 +125,7 @@ def _with_averaged_weights(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
-def ready_to_score(checkpoint: Checkpoint, arch: str | None, precision: Precision, size: int) -> nn.Module:
+def ready_to_score(checkpoint: Checkpoint, arch: str | None, precision: Precision, size: Size) -> nn.Module:
     """A checkpoint's model on the device, in that precision."""
     with restored_generators():  # Building draws initial weights.
         model = checkpoint.build_model(arch)

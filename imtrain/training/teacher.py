@@ -12,9 +12,16 @@ from imtrain.models.architecture import Architecture
 from imtrain.models.features import FeatureTap
 from imtrain.models.libraries import published_settings
 from imtrain.models.placing import place_model
+from imtrain.models.timm_models import names_weights
 from imtrain.models.weights import load_weights
-from imtrain.results.checkpoint import Description, WeightsFile
+from imtrain.results.checkpoint import Description, Export, WeightsFile
 from imtrain.system.errors import UserError
+from imtrain.system.sizes import PlainSize, Size
+
+OTHER_CLASSES = (
+    "Fine-tune the teacher on this data first, or teach by features: --teacher_logit_weight 0 "
+    "--teacher_feature_weight 1."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +29,8 @@ class TeacherFlags:
     teacher_arch: str | None
     teacher_pretrained: bool
     teacher_load_parameters_from: str | None
-    teacher_input_image_size: int | None
+    teacher_input_image_size: PlainSize | None
+    teacher_logit_weight: float
 
 
 class _Loaded(NamedTuple):
@@ -34,7 +42,7 @@ class _Loaded(NamedTuple):
 def resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     if maps.shape[2:] == size:
         return maps
-    shrinks = size[0] < maps.shape[2]
+    shrinks = size[0] < maps.shape[2] or size[1] < maps.shape[3]
     return F.interpolate(maps.float(), size, mode="bilinear", antialias=shrinks).to(maps.dtype)
 
 
@@ -46,13 +54,15 @@ class Teacher:
         flags: TeacherFlags,
         file: WeightsFile | None,
         student: Description,
-        sizes: list[int],
+        sizes: list[Size],
         device: torch.device,
     ) -> None:
         """`sizes` are the student's. The teacher has them too, unless it is given a size of its own."""
         model, own_mean, own_std = _load(flags, file, student)
-        self.model, self.size = model.requires_grad_(False), flags.teacher_input_image_size
-        _check_class_count(place_model(model, device, [self.size] if self.size else sizes, "teacher"), student)
+        self.model = model.requires_grad_(False)
+        self.size = Size.of(flags.teacher_input_image_size) if flags.teacher_input_image_size else None
+        outputs = place_model(model, device, [self.size] if self.size else sizes, "teacher")
+        _check_class_count(outputs, flags, student)
         self.tap: FeatureTap | None = None
 
         def per_channel(values: list[float]) -> Tensor:
@@ -63,10 +73,9 @@ class Teacher:
         self.shift = (per_channel(student.preprocessing.mean) - per_channel(own_mean)) / per_channel(own_std)
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, student_size: int) -> tuple[list[Tensor], Tensor]:
+    def __call__(self, images: Tensor, student_size: Size) -> tuple[list[Tensor], Tensor]:
         """Its feature maps, if it is tapped, and its logits."""
-        size = self.size or student_size
-        images = (resized(images, (size, size)) * self.scale + self.shift).to(images.dtype)
+        images = (resized(images, self.size or student_size) * self.scale + self.shift).to(images.dtype)
         return self.tap(images) if self.tap else ([], self.model(images))
 
 
@@ -74,36 +83,42 @@ def _load(flags: TeacherFlags, file: WeightsFile | None, student: Description) -
     arch, classes = flags.teacher_arch, len(student.classes)
     # Bare weights do not tell their normalisation, so they are taken to have the student's.
     known: Mapping[str, Any] = dataclasses.asdict(student.preprocessing)
-    if arch and flags.teacher_pretrained:
+    if described := file and (file.checkpoint or file.export):
+        _check_classes(described, flags, student)
+        known = dataclasses.asdict(described.preprocessing)
+    elif arch and (flags.teacher_pretrained or names_weights(arch)):
         known = published_settings(arch)
-    weights, checkpoint = (file.weights, file.checkpoint) if file else (None, None)
-    if checkpoint:
-        _check_class_count(len(checkpoint.classes), student)
-        for theirs, ours in zip(checkpoint.classes, student.classes, strict=True):
-            if theirs != ours:
-                raise UserError(
-                    f"the teacher has the class {theirs!r} where the data has {ours!r}. Use the same classes."
-                )
-        model = checkpoint.build_model(arch, "--teacher_arch")
-        return _Loaded(model, checkpoint.preprocessing.mean, checkpoint.preprocessing.std)
+    if file and file.checkpoint:
+        return _Loaded(file.checkpoint.build_model(arch, "--teacher_arch"), known["mean"], known["std"])
     if arch is None:
         raise UserError(
             f"{flags.teacher_load_parameters_from} does not say which architecture it is for. Give --teacher_arch."
         )
     architecture = Architecture(arch, classes, flags.teacher_input_image_size or student.architecture.input_image_size)
-    if weights is None:
-        _check_class_count(known["num_classes"], student)
+    if file is None:
+        _check_class_count(known["num_classes"], flags, student)
         model = architecture.build(student.options, pretrained=True)
     else:
         model = architecture.build(student.options)
-        _check_class_count(weights.classes_for(model) or classes, student)
-        load_weights(model, weights, classes, may_reset_head=False)
+        _check_class_count(file.weights.classes_for(model) or classes, flags, student)
+        load_weights(model, file.weights, classes, may_reset_head=not flags.teacher_logit_weight)
     return _Loaded(model, known["mean"], known["std"])
 
 
-def _check_class_count(teachers: int, student: Description) -> None:
-    if teachers != len(student.classes):
+def _check_classes(teacher: Description | Export, flags: TeacherFlags, student: Description) -> None:
+    if not flags.teacher_logit_weight:
+        return
+    _check_class_count(len(teacher.classes), flags, student)
+    for theirs, ours in zip(teacher.classes, student.classes, strict=True):
+        if theirs != ours:
+            raise UserError(f"the teacher has the class {theirs!r} where the data has {ours!r}. {OTHER_CLASSES}")
+    if teacher.multi_label != student.multi_label:
+        raise UserError(f"only one of the teacher and the student has --multi_label. {OTHER_CLASSES}")
+
+
+def _check_class_count(teachers: int, flags: TeacherFlags, student: Description) -> None:
+    if flags.teacher_logit_weight and teachers != len(student.classes):
         raise UserError(
             f"the teacher's logits have shape (N, {teachers}) and the student's (N, {len(student.classes)}). "
-            "Fine-tune the teacher on these classes first."
+            + OTHER_CLASSES
         )

@@ -23,9 +23,10 @@ class Outcome(NamedTuple):
     terms: dict[str, Tensor]
     """Empty if the loss has only one."""
 
-    def means(self, labels: Tensor, counted: int) -> dict[str, Tensor]:
+    def means(self, labels: Tensor | None, counted: int) -> dict[str, Tensor]:
         """What is logged of a batch, over its first `counted` images."""
-        figures = {"loss": self.loss.detach(), "top1": (self.logits.argmax(1) == labels) * 100.0, **self.terms}
+        top1 = {} if labels is None else {"top1": (self.logits.argmax(1) == labels) * 100.0}
+        figures = {"loss": self.loss.detach(), **top1, **self.terms}
         return dict(zip(figures, torch.stack(list(figures.values()))[:, :counted].mean(1), strict=True))
 
 

@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 import torch
-from helpers import MODELS, NET, curves, events, launch, saved_as, train
+from helpers import COLOURS, MODELS, NET, curves, events, launch, saved_as, train
 
 from global_utils import build_parser
 
@@ -33,6 +33,10 @@ TRIALS = {
     "--mixup; --cutmix; --label_smoothing; --bce_loss; --class_balanced; --resume {trained}/latest.pth",
     "--evaluate_only --load_parameters_from {trained}/best.pth": "--evaluate_train",
     "--train_list {files}/train.csv --num_cv_folds 2 --cv_id 0": "--group_column 3",
+    "--seed 0 --exclude 0.jpg": "--train_dir {files}/deep/train; --val_dir {files}/deep/val; "
+    "--test_dir {files}/deep/val; --test_list {files}/val.csv; --exclude 1.jpg; --classes {files}/classes.txt; "
+    "--multi_label; --crop_mode squash",
+    "--train_list {files}/columns.csv": "--image_column other; --label_column odd; --split_column odd",
     "--data_dir {files}/deep": "--pixel_range 0 9000",
     "--seed 0": "--vflip; --rotate 20; --crop_scale 0.5 1; --crop_ratio 1 2; --layer_decay 0.5; --head_lr_scale 2; "
     "--zero_head; --freeze 1; --recipe finetune; --grad_checkpointing; --opt_kwargs dampening=0.5",
@@ -100,6 +104,9 @@ def end_of(base, data, trained, tmp_path_factory):
         ]
         (files / f"{split}.csv").write_text("image,label,number\n" + "".join(rows))
     (files / "uneven.csv").write_text("".join((files / "train.csv").read_text().splitlines(keepends=True)[:-5]))
+    (files / "classes.txt").write_text("red\ngreen\nblue")
+    rows = [f"train/{c}/{n}.jpg,train/{c}/{n + 1}.jpg,{c},{n % 2}\n" for c in COLOURS for n in range(1, 9)]
+    (files / "columns.csv").write_text("image,other,label,odd\n" + "".join(rows))
     saved_as(data, files / "deep", lambda grey: grey.astype("uint16") * 16, ".png")
     torch.save(
         {name: value.flip(0) if value.ndim else value for name, value in trained.weights.items()}, files / "other.pth"

@@ -11,6 +11,7 @@ from nets import Net
 from global_utils import parse_cmd_options
 from imtrain.models.features import FeatureTap
 from imtrain.results.checkpoint import read_checkpoint, read_weights
+from imtrain.system.sizes import Size
 from imtrain.training.distillation import Distillation, DistillationFlags
 from imtrain.training.teacher import Teacher, TeacherFlags
 
@@ -35,9 +36,11 @@ def test_the_loss_terms_agree_with_their_formulas(trained, teacher, plain):
     opt = parse_cmd_options(list(map(str, flags)))
     description = read_checkpoint(trained.folder / "best.pth")
     description = replace(description, preprocessing=replace(description.preprocessing, mean=opt.mean, std=opt.std))
-    frozen = Teacher(opt.record(TeacherFlags), read_weights(description.file), description, [16], torch.device("cpu"))
+    frozen = Teacher(
+        opt.record(TeacherFlags), read_weights(description.file), description, [Size(16, 16)], torch.device("cpu")
+    )
     learner = Distillation(student, frozen, opt.record(DistillationFlags)).train()
-    terms = {name: term.value for name, term in learner(student.train(), (pixels - 0.1) / 0.5, 16)[1].items()}
+    terms = {name: term.value for name, term in learner(student.train(), (pixels - 0.1) / 0.5, Size(16, 16))[1].items()}
 
     theirs = torchvision.transforms.Normalize(*map(saved["preprocessing"].get, ("mean", "std")))(pixels)
     ours = F.interpolate((pixels - 0.1) / 0.5, 16, mode="bilinear", antialias=True)
@@ -67,7 +70,7 @@ def test_the_loss_terms_agree_with_their_formulas(trained, teacher, plain):
 )
 def test_stages_are_found_in_unedited_networks(name, size, shapes):
     model = timm.create_model(name[5:]) if ":" in name else torchvision.models.get_model(name)
-    maps, _ = FeatureTap(model, size, 16)(torch.zeros(1, 3, size, size))
+    maps, _ = FeatureTap(model, Size(size, size), 16)(torch.zeros(1, 3, size, size))
     assert [feature.shape[1:3] for feature in maps] == shapes
 
 
@@ -106,3 +109,21 @@ def test_two_ranks_distil_in_each_precision(base, teacher, tmp_path, flags):
     shared = [*base, *teacher, "--teacher_input_image_size", 24, "--sync_bn"]
     run = launch("hand", 2, tmp_path / "two", *shared, "--precision", "auto", *flags)
     assert 0 < difference(run.weights, train(tmp_path / "one", *shared).weights) < 0.02
+
+
+def test_stages_are_found_in_a_long_image():
+    maps, _ = FeatureTap(torchvision.models.resnet18(), Size(32, 128), 16)(torch.zeros(1, 3, 32, 128))
+    assert [feature.shape[1:] for feature in maps] == [(256, 2, 8), (512, 1, 4)]
+
+
+def test_a_teacher_with_other_classes_teaches_by_features_alone(base, trained, teacher, tmp_path):
+    torch.save(trained.weights | {"head.weight": torch.ones(7, 16), "head.bias": torch.ones(7)}, tmp_path / "seven")
+    torch.save({name: x for name, x in trained.weights.items() if "head" not in name}, tmp_path / "headless")
+    torch.save(trained.checkpoint() | {"classes": ["x", "y", "z"]}, tmp_path / "renamed")
+    flags = [*base, *teacher, "--teacher_logit_weight", 0, "--teacher_load_parameters_from"]
+    wanted = train(tmp_path / "same", *flags, trained.folder / "latest.pth").column("feature_loss")
+    for name in "seven", "headless", "renamed":
+        assert train(tmp_path / f"by {name}", *flags, tmp_path / name).column("feature_loss") == wanted
+    assert "--teacher_logit_weight 0" in refusal(
+        tmp_path / "no", *flags, tmp_path / "seven", "--teacher_logit_weight", 1
+    )

@@ -10,8 +10,9 @@ import torch
 
 from imtrain.data.pipeline.decode import Box, Picture, to_pillow
 from imtrain.data.pipeline.policies import AugmentFlags, Policy, build_policies
-from imtrain.data.pipeline.preprocessing import Preprocessing, resize, strongest_shrink
+from imtrain.data.pipeline.preprocessing import Preprocessing, on_canvas, resize, shrink_for
 from imtrain.system.settings import seed_libraries
+from imtrain.system.sizes import Size
 
 PADDING = 4
 NO_BOX = Box(0, 0, 0, 0)
@@ -20,8 +21,8 @@ CROP_SHARE, CROP_ASPECT = (0.08, 1), (3 / 4, 4 / 3)
 ERASED_SHARE, ERASED_ASPECT = (0.02, 0.33), (0.3, 3.3)
 
 
-def resized_crop(picture: Picture, box: Box, size: int, interpolation: str) -> np.ndarray:
-    return resize(picture.region(box, strongest_shrink(min(box.height, box.width), size)), size, size, interpolation)
+def resized_crop(picture: Picture, box: Box, size: Size, interpolation: str) -> np.ndarray:
+    return resize(picture.region(box, shrink_for(box, size)), *size, interpolation)
 
 
 def _random_box(
@@ -58,12 +59,15 @@ def random_crop_box(
 
 def _padded_crop(pixels: np.ndarray, rng: random.Random, fill: tuple[int, ...]) -> np.ndarray:
     """The border is zero after normalising. A black one costs about three points in a short CIFAR-10 run."""
-    size = len(pixels)
-    side = size + 2 * PADDING
-    padded = np.full((side, side, 1), int.from_bytes(fill, "little"), "<u4").view(np.uint8)  # A pixel at a time.
-    padded[PADDING:-PADDING, PADDING:-PADDING] = pixels
+    height, width = pixels.shape[:2]
+    padded = on_canvas(pixels, Size(height + 2 * PADDING, width + 2 * PADDING), PADDING, PADDING, fill)
     top, left = (int(rng.random() * (2 * PADDING + 1)) for _ in range(2))
-    return padded[top : top + size, left : left + size]
+    return padded[top : top + height, left : left + width]
+
+
+def _placed_anywhere(pixels: np.ndarray, size: Size, rng: random.Random, fill: tuple[int, ...]) -> np.ndarray:
+    top, left = (int(rng.random() * (room - side + 1)) for room, side in zip(size, pixels.shape[:2], strict=True))
+    return on_canvas(pixels, size, top, left, fill)
 
 
 def _mirrored(pixels: np.ndarray) -> np.ndarray:
@@ -80,16 +84,22 @@ class Augmentation:
     erase_probability: float = 0
     crop_share: Sequence[float] = CROP_SHARE
     crop_aspect: Sequence[float] = CROP_ASPECT
+    """As multiples of the input's own aspect."""
+
+    def _cropped(self, picture: Picture, size: Size, rng: random.Random) -> np.ndarray:
+        preprocessing = self.preprocessing
+        if preprocessing.crop == "pad":
+            return _padded_crop(preprocessing.evaluation_view(picture, size), rng, preprocessing.mean_colour)
+        if preprocessing.crop == "fit":
+            return _placed_anywhere(preprocessing.fitted(picture, size), size, rng, preprocessing.mean_colour)
+        aspects = [each * size.aspect for each in self.crop_aspect]
+        box = random_crop_box(rng, picture.height, picture.width, self.crop_share, aspects)
+        return resized_crop(picture, box, size, preprocessing.interpolation)
 
     def apply(self, picture: Picture, rng: random.Random, out: np.ndarray) -> Box:
         """Write a random view into `out`, and return the box for the device to erase. `rng` decides everything."""
-        size = len(out)
-        if self.preprocessing.crop == "pad":
-            pixels = self.preprocessing.evaluation_view(picture, size)
-            pixels = _padded_crop(pixels, rng, self.preprocessing.mean_colour)
-        else:
-            box = random_crop_box(rng, picture.height, picture.width, self.crop_share, self.crop_aspect)
-            pixels = resized_crop(picture, box, size, self.preprocessing.interpolation)
+        size = Size(*out.shape[:2])
+        pixels = self._cropped(picture, size, rng)
         if self.hflip and rng.random() < 0.5:
             pixels = _mirrored(pixels)
         out[:] = pixels
@@ -100,7 +110,7 @@ class Augmentation:
                 image = policy(image, rng)
             out[:] = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(out.shape)
         if rng.random() < self.erase_probability:
-            return _random_box(rng, size, size, ERASED_SHARE, ERASED_ASPECT) or NO_BOX
+            return _random_box(rng, *size, ERASED_SHARE, [each * size.aspect for each in ERASED_ASPECT]) or NO_BOX
         return NO_BOX
 
 

@@ -3,7 +3,6 @@
 The cache fills during the first epoch and ends with the run, so it is never stale. It changes no pixel.
 """
 
-import contextlib
 import mmap
 import os
 from collections.abc import Callable
@@ -11,13 +10,12 @@ from collections.abc import Callable
 import numpy as np
 
 from imtrain.cluster.interface import Cluster
-from imtrain.data.pipeline.decode import ArrayPicture, Box, Picture, Unreadable, whole
-from imtrain.data.pipeline.labelled import LabelledImages
+from imtrain.data.pipeline.decode import ArrayPicture, Box, Picture, whole
+from imtrain.data.pipeline.labelled import LabelledImages, sampled_sizes
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import available_memory
 
 AUTO_LIMIT = 2**30
-SAMPLED_IMAGES = 32
 
 
 class ImageCache:
@@ -74,12 +72,7 @@ def _node_memory(size: int, cluster: Cluster) -> mmap.mmap:
 
 def typical_pixels(split: LabelledImages) -> int:
     """A slot size that holds nine in ten of the split's images."""
-    sizes = []
-    for index in np.linspace(0, len(split) - 1, SAMPLED_IMAGES).astype(int):
-        with contextlib.suppress(Unreadable):
-            picture: Picture = split.open(index)
-            sizes.append(picture.height * picture.width)
-    return int(np.quantile(sizes or [1], 0.9, method="higher"))
+    return int(np.quantile([size.pixels for size in sampled_sizes(split)] or [1], 0.9, method="higher"))
 
 
 def make_cache(mode: str, images: int, slot_pixels: int, cluster: Cluster) -> ImageCache | None:

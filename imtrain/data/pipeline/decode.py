@@ -30,7 +30,7 @@ from imtrain.system.errors import first_line
 
 MAX_PIXELS = 500_000_000  # The largest cameras make 400 million.
 # Pillow would otherwise hand an EPS file with an image's name to Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 
 EXIF_MARKER = 0xE1
 UPRIGHT, ORIENTATIONS, ON_ITS_SIDE = 1, range(1, 9), range(5, 9)  # EXIF's numbers.
@@ -169,6 +169,10 @@ class PillowPicture:
 
     def _open(self) -> Image.Image:
         Image.init()
+        if self.data[4:8] == b"ftyp" and "HEIF" not in Image.OPEN:
+            from pillow_heif import register_heif_opener
+
+            register_heif_opener()
         return Image.open(io.BytesIO(self.data), formats=[name for name in FORMATS if name in Image.OPEN])
 
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:

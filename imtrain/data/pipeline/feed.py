@@ -22,6 +22,7 @@ from imtrain.data.pipeline.workers import GaveUp, WorkerError
 from imtrain.system.errors import DataFailure, Stopped, UserError
 from imtrain.system.files import atomic_write
 from imtrain.system.settings import seed_everything
+from imtrain.system.sizes import Size
 
 log = logging.getLogger("imtrain")
 
@@ -31,9 +32,9 @@ STOP_GRACE_SECONDS = 2  # How long a run that is asked to stop still waits for i
 class TrainingBatch(NamedTuple):
     images: Tensor
     targets: Tensor
-    """A class for each image or, with mixing, a row of probabilities."""
-    labels: Tensor
-    """The class with the largest share of each image."""
+    """A class for each image or, with mixing or --multi_label, a row of probabilities."""
+    labels: Tensor | None
+    """The class with the largest share of each image. None with --multi_label."""
 
 
 class ValidationBatch(NamedTuple):
@@ -73,7 +74,7 @@ class Feed:
             raise DataFailure(f"{trouble}. Check the data's disk, or raise --dist_timeout.")
         self.unreadable.share()
 
-    def _batches(self, split: str, requests: list[Request], size: int, epoch: int = 0) -> Iterator[Batch]:
+    def _batches(self, split: str, requests: list[Request], size: Size, epoch: int = 0) -> Iterator[Batch]:
         batches = self.loader.batches(split, requests, size, epoch)
         for request in requests:
             try:
@@ -82,15 +83,16 @@ class Feed:
                 batch, self.trouble = None, error
             if batch:
                 self.unreadable.note(split, request.indices, batch.failures)
-            yield batch or self._blank(request, size)
+            yield batch or self._blank(split, request, size)
 
-    def _blank(self, request: Request, size: int) -> Batch:
+    def _blank(self, split: str, request: Request, size: Size) -> Batch:
         count, device = len(request.indices), self.cluster.device
-        pixels = torch.zeros(count, size, size, 4, dtype=torch.uint8, device=device)
+        pixels = torch.zeros(count, *size, 4, dtype=torch.uint8, device=device)
         boxes = torch.zeros(count, 4, dtype=torch.int64, device=device)
-        return Batch(pixels, boxes.new_zeros(count), boxes, request.indices, {})
+        labels = boxes.new_zeros(count, *self.loader.views[split].split.labels.shape[1:])
+        return Batch(pixels, labels, boxes, request.indices, {})
 
-    def training(self, updates: Iterable[Update], size: int, epoch: int) -> Iterator[TrainingBatch]:
+    def training(self, updates: Iterable[Update], size: Size, epoch: int) -> Iterator[TrainingBatch]:
         """Each batch also seeds the global generators by its position, so that dropout has no state to save."""
         requests = [request for update in updates for request in update.batches]
         self.loader.views["train"].share_checks(self.cluster)
@@ -111,7 +113,7 @@ class Feed:
         for batch in self._batches(split, requests, views.max_size):
             yield ValidationBatch(self.normaliser.plain(batch.pixels), batch.labels, batch.indices)
 
-    def rate(self, updates: Iterable[Update], size: int, epoch: int) -> float:
+    def rate(self, updates: Iterable[Update], size: Size, epoch: int) -> float:
         """The images per second that the loaders of all ranks make when nothing takes them."""
         requests = [request for update in updates for request in update.batches]
         started = time.perf_counter()
@@ -121,7 +123,7 @@ class Feed:
         self.share_news()
         return len(requests) * self.loader.batch_size * self.cluster.size / (time.perf_counter() - started)
 
-    def save_first_batch(self, updates: list[Update], size: int, epoch: int, file: Path) -> None:
+    def save_first_batch(self, updates: list[Update], size: Size, epoch: int, file: Path) -> None:
         images = next(self.training(updates[:1], size, epoch)).images
         self.share_news()
         if self.cluster.is_main:

@@ -1,10 +1,14 @@
 """All that the pipeline asks of a data source."""
 
+import contextlib
 from typing import Protocol
 
 import numpy as np
 
-from imtrain.data.pipeline.decode import Picture
+from imtrain.data.pipeline.decode import Picture, Unreadable
+from imtrain.system.sizes import Size
+
+SAMPLED_IMAGES = 32
 
 
 class LabelledImages(Protocol):
@@ -18,3 +22,12 @@ class LabelledImages(Protocol):
 
     def open(self, index: int, is_sound: bool = False) -> Picture:
         """An image that `is_sound` has been decoded before, and is not checked for damage again."""
+
+
+def sampled_sizes(split: LabelledImages) -> list[Size]:
+    sizes = []
+    for index in np.linspace(0, len(split) - 1, SAMPLED_IMAGES).astype(int):
+        with contextlib.suppress(Unreadable):
+            picture = split.open(index)
+            sizes.append(Size(picture.height, picture.width))
+    return sizes

@@ -18,12 +18,13 @@ from imtrain.data.pipeline.sampler import Request
 from imtrain.data.pipeline.views import LEFT_OUT, Views
 from imtrain.data.pipeline.workers import WorkerPool
 from imtrain.system.arithmetic import divide_up
+from imtrain.system.sizes import Size
 
 RING_SIZE = 4
 MIN_PIXELS_PER_TASK = 2**17  # Less work than this is not worth a message.
 CACHE_LINE = 64
 # Beside its pixels, each slot of the ring has a table of int64 with a row for each image.
-INDEX, POSITION, LABEL, BOX, COLUMNS = 0, 1, 2, slice(3, 7), 7
+INDEX, POSITION, USED, BOX, LABELS = 0, 1, 2, slice(3, 7), 7
 
 
 class Batch(NamedTuple):
@@ -32,6 +33,7 @@ class Batch(NamedTuple):
     pixels: Tensor
     """uint8, (images, height, width, 4)."""
     labels: Tensor
+    """As the split has them: a class for each image, or a row of classes that is filled up with -1."""
     boxes: Tensor
     """To erase: top, left, height, width."""
     indices: np.ndarray
@@ -44,7 +46,7 @@ class _Task(NamedTuple):
 
     split: str
     epoch: int
-    size: int
+    size: Size
     slot: int
     rows: range
 
@@ -59,12 +61,13 @@ class _Order(NamedTuple):
 class Loader:
     def __init__(self, views: dict[str, Views], batch_size: int, workers: int, device: torch.device) -> None:
         self.views, self.batch_size = views, batch_size
-        max_size = max(each.max_size for each in views.values())
-        slot_bytes = divide_up(batch_size * max_size**2 * 4, CACHE_LINE) * CACHE_LINE
-        pixel_bytes, table_bytes = RING_SIZE * slot_bytes, RING_SIZE * batch_size * COLUMNS * 8
+        max_pixels = max(each.max_size.pixels for each in views.values())
+        slot_bytes = divide_up(batch_size * max_pixels * 4, CACHE_LINE) * CACHE_LINE
+        columns = LABELS + max(each.split.labels[0].size for each in views.values())
+        pixel_bytes, table_bytes = RING_SIZE * slot_bytes, RING_SIZE * batch_size * columns * 8
         memory = np.frombuffer(mmap.mmap(-1, pixel_bytes + table_bytes), np.uint8)
         self.pixels = memory[:pixel_bytes].reshape(RING_SIZE, slot_bytes)
-        self.tables = memory[pixel_bytes:].view(np.int64).reshape(RING_SIZE, batch_size, COLUMNS)
+        self.tables = memory[pixel_bytes:].view(np.int64).reshape(RING_SIZE, batch_size, columns)
         self.pool = WorkerPool(self._fill, workers)
         self.handover = GpuHandover(memory, RING_SIZE, device) if device.type == "cuda" else CpuHandover()
 
@@ -76,25 +79,27 @@ class Loader:
     def _images(self, task: _Task) -> np.ndarray:
         """The slot's images, up to the task's last row."""
         count, size = task.rows.stop, task.size
-        return self.pixels[task.slot, : count * size * size * 4].reshape(count, size, size, 4)
+        return self.pixels[task.slot, : count * size.pixels * 4].reshape(count, *size, 4)
+
+    def _label_columns(self, task: _Task) -> int | slice:
+        labels = self.views[task.split].split.labels
+        return LABELS if labels.ndim == 1 else slice(LABELS, LABELS + labels.shape[1])
 
     def _fill(self, task: _Task) -> dict[int, str]:
         views, images = self.views[task.split], self._images(task)
         table = self.tables[task.slot, task.rows.start : task.rows.stop]
         failures: dict[int, str] = {}
-        labels, boxes = [], []
-        for row, index, position in zip(task.rows, table[:, INDEX].tolist(), table[:, POSITION].tolist(), strict=True):
-            used, box = views.make(index, task.epoch, position, images[row], failures)
-            labels.append(LEFT_OUT if used == LEFT_OUT else views.split.labels[used])
-            boxes.append(box)
-        table[:, LABEL], table[:, BOX] = labels, boxes
+        wanted = zip(task.rows, table[:, INDEX].tolist(), table[:, POSITION].tolist(), strict=True)
+        made = [views.make(index, task.epoch, position, images[row], failures) for row, index, position in wanted]
+        table[:, USED], table[:, BOX] = zip(*made, strict=True)
+        table[:, self._label_columns(task)] = views.split.labels[table[:, USED]]
         return failures
 
     def _submit(self, request: Request, task: _Task) -> _Order:
         count = len(task.rows)
         self.tables[task.slot, :count, INDEX] = request.indices
         self.tables[task.slot, :count, POSITION] = request.positions
-        parts = min(max(1, self.pool.size), count, divide_up(count * task.size**2, MIN_PIXELS_PER_TASK))
+        parts = min(max(1, self.pool.size), count, divide_up(count * task.size.pixels, MIN_PIXELS_PER_TASK))
         shares = [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
         return _Order(task, [self.pool.submit(task._replace(rows=rows)) for rows in shares])
 
@@ -104,12 +109,13 @@ class Loader:
         task = order.task
         images, table = self._images(task), self.tables[task.slot, : len(task.rows)]
         if failures:
-            kept = table[:, LABEL] != LEFT_OUT
+            kept = table[:, USED] != LEFT_OUT
             images, table = images[kept], table[kept]
         pixels, on_device = self.handover.deliver(task.slot, images, table)
-        return Batch(pixels, on_device[:, LABEL].contiguous(), on_device[:, BOX], table[:, INDEX].copy(), failures)
+        labels = on_device[:, self._label_columns(task)].contiguous()
+        return Batch(pixels, labels, on_device[:, BOX], table[:, INDEX].copy(), failures)
 
-    def batches(self, split: str, requests: Iterable[Request], size: int, epoch: int = 0) -> Iterator[Batch]:
+    def batches(self, split: str, requests: Iterable[Request], size: Size, epoch: int = 0) -> Iterator[Batch]:
         self.pool.drain()  # An earlier pass may have been left half way.
         under_way: deque[_Order] = deque()
         for number, request in enumerate(requests):

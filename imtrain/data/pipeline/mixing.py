@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from imtrain.data.pipeline.decode import Box
+from imtrain.system.sizes import Size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +28,17 @@ class Mix(NamedTuple):
     box: Box | None = None
 
 
-def draw_mix(rng: random.Random, size: int, flags: MixFlags) -> Mix | None:
+def draw_mix(rng: random.Random, size: Size, flags: MixFlags) -> Mix | None:
     if flags.mixup and (not flags.cutmix or rng.random() < 0.5):
         return Mix(rng.betavariate(flags.mixup_alpha, flags.mixup_alpha))
     if not flags.cutmix:
         return None
-    half = int(size * math.sqrt(rng.betavariate(flags.cutmix_alpha, flags.cutmix_alpha))) // 2
-    y, x = rng.randrange(size), rng.randrange(size)
-    top, left = max(0, y - half), max(0, x - half)
-    box = Box(top, left, min(size, y + half) - top, min(size, x + half) - left)
-    return Mix(box.height * box.width / size**2, box)  # The share that is left after clipping at the border.
+    share_of_side = math.sqrt(rng.betavariate(flags.cutmix_alpha, flags.cutmix_alpha))
+    half_height, half_width = (int(side * share_of_side) // 2 for side in size)
+    y, x = rng.randrange(size.height), rng.randrange(size.width)
+    top, left = max(0, y - half_height), max(0, x - half_width)
+    box = Box(top, left, min(size.height, y + half_height) - top, min(size.width, x + half_width) - left)
+    return Mix(box.height * box.width / size.pixels, box)  # The share that is left after clipping at the border.
 
 
 def partners(batch: Tensor) -> Tensor:
@@ -54,13 +56,21 @@ def partner_shares(mix: Mix, pixels: Tensor) -> Tensor:
     return shares
 
 
+def as_rows(labels: Tensor, num_classes: int) -> Tensor:
+    """A column for each class, with 1 for each of an image's labels."""
+    columns = (labels if labels.ndim == 2 else labels[:, None]) + 1  # The filling of -1 goes to a spare column.
+    return torch.zeros(len(labels), num_classes + 1, device=labels.device).scatter_(1, columns, 1.0)[:, 1:]
+
+
 def mix_targets(labels: Tensor, mix: Mix | None, num_classes: int) -> Tensor:
-    """The labels as they are, or with a mix, rows of probabilities."""
-    if mix is None:
+    """A class for each image, or with a mix or several labels, rows of probabilities."""
+    if mix is None and labels.ndim == 1:
         return labels
-    own = torch.zeros(len(labels), num_classes, device=labels.device).scatter_(1, labels[:, None], 1.0)
-    return own.lerp(partners(own), mix.share)
+    own = as_rows(labels, num_classes)
+    return own.lerp(partners(own), mix.share) if mix else own.contiguous()
 
 
-def leading_labels(labels: Tensor, mix: Mix | None) -> Tensor:
+def leading_labels(labels: Tensor, mix: Mix | None) -> Tensor | None:
+    if labels.ndim == 2:
+        return None
     return partners(labels) if mix and mix.share > 0.5 else labels

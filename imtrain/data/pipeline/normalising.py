@@ -37,21 +37,21 @@ class Normaliser:
         """The first of the normalised images as one picture."""
         shown = images[: SHEET_COLUMNS**2].permute(0, 2, 3, 1)
         tiles = ((shown - self.shift) / self.scale).round().clamp(0, 255).byte().cpu().numpy()
-        step = tiles.shape[1] + 2
+        height, width = tiles.shape[1] + 2, tiles.shape[2] + 2
         columns, rows = min(SHEET_COLUMNS, len(tiles)), divide_up(len(tiles), SHEET_COLUMNS)
-        sheet = Image.new("RGB", (columns * step, rows * step), "white")
+        sheet = Image.new("RGB", (columns * width, rows * height), "white")
         for number, tile in enumerate(tiles):
             row, column = divmod(number, SHEET_COLUMNS)
-            sheet.paste(Image.fromarray(tile), (column * step + 1, row * step + 1))
+            sheet.paste(Image.fromarray(tile), (column * width + 1, row * height + 1))
         return sheet
 
 
 def _normalise(pixels: Tensor, scale: Tensor, shift: Tensor, boxes: Tensor | None, shares: Tensor | None) -> Tensor:
     images = pixels[..., :3].float().mul_(scale).add_(shift)
     if boxes is not None:
-        steps = torch.arange(pixels.shape[1], device=pixels.device)
-        corners, sides = boxes[:, :, None].split(2, dim=1)  # Top and left; height and width.
-        in_rows, in_columns = ((steps >= corners) & (steps < corners + sides)).unbind(1)
+        rows, columns = (torch.arange(side, device=pixels.device) for side in pixels.shape[1:3])
+        top, left, height, width = boxes[:, :, None].unbind(1)
+        in_rows, in_columns = (rows >= top) & (rows < top + height), (columns >= left) & (columns < left + width)
         images.masked_fill_(in_rows[:, :, None, None] & in_columns[:, None, :, None], 0)  # The mean colour.
     if shares is not None:
         images.lerp_(partners(images), shares)

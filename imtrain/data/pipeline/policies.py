@@ -65,7 +65,7 @@ def _library_transforms(flags: AugmentFlags, preprocessing: Preprocessing) -> li
     transforms: list[Transform] = []
     fill = preprocessing.mean_colour
     if flags.auto_augment:
-        is_small = preprocessing.input_image_size <= SMALL_IMAGE
+        is_small = max(preprocessing.size) <= SMALL_IMAGE
         transforms.append(v2.AutoAugment(v2.AutoAugmentPolicy["CIFAR10" if is_small else "IMAGENET"], fill=fill))
     if flags.trivial_augment:
         transforms.append(v2.TrivialAugmentWide(fill=fill))

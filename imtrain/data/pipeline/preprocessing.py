@@ -2,23 +2,33 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
 from imtrain.data.pipeline.decode import Box, Picture, from_pillow, to_pillow, whole
+from imtrain.system.sizes import PlainSize, Size
 
 SMALL_IMAGE = 64  # Up to this side, images are treated as CIFAR's are.
 LONGEST_ASPECT = 4  # Evaluation trims longer images first, so that a 1x10000 strip is not blown up whole.
+BLACK = (0, 0, 0)
+
+
+class ViewMode(NamedTuple):
+    """The evaluation view, as timm's configurations describe it."""
+
+    crop_mode: str
+    crop_pct: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     """How images reach a model. The fields are named after their flags."""
 
-    input_image_size: int
-    val_image_size: int
+    input_image_size: PlainSize
+    val_image_size: PlainSize
     input_image_crop: float
     crop: str
     interpolation: str
@@ -26,25 +36,83 @@ class Preprocessing:
     std: list[float]
     pixel_range: list[float] | None = None
     """The values of black and white in images deeper than 8 bits."""
+    crop_mode: str = "center"
+    """How evaluation resizes for the `resized` crop, by timm's names."""
+
+    @property
+    def size(self) -> Size:
+        return Size.of(self.input_image_size)
+
+    @property
+    def val_size(self) -> Size:
+        return Size.of(self.val_image_size)
+
+    @property
+    def view_mode(self) -> ViewMode:
+        """`pad` and `fit` evaluate the whole image."""
+        if self.crop == "resized":
+            return ViewMode(self.crop_mode, self.input_image_crop)
+        return ViewMode("squash" if self.crop == "pad" else "border", 1.0)
 
     @functools.cached_property
     def mean_colour(self) -> tuple[int, ...]:
         return tuple(round(255 * channel) for channel in self.mean)
 
-    def evaluation_view(self, picture: Picture, size: int) -> np.ndarray:
-        """The whole image for `pad`; else the centre after resizing the short side, with torchvision's rounding."""
-        short = min(picture.height, picture.width)
-        resized_short = size if self.crop == "pad" else int(size / self.input_image_crop)
+    def evaluation_view(self, picture: Picture, size: Size) -> np.ndarray:
+        """Resize to size / crop and take the centre, with the rounding of torchvision and timm."""
+        mode, share = self.view_mode
+        frame = Size(*(max(1, int(side / share)) for side in size))
+        if mode == "border":
+            return _centre(self.fitted(picture, frame), size, self.mean_colour)
+        if mode == "squash":
+            return _centre(self._resized(picture, whole(picture), frame), size, BLACK)
+        box = _trimmed(picture, frame)
+        return _centre(self._resized(picture, box, _covering(box, frame)), size, BLACK)
+
+    def fitted(self, picture: Picture, frame: Size) -> np.ndarray:
+        """The whole image with its shape kept, as large as fits into the frame."""
+        ratio = max(picture.height / frame.height, picture.width / frame.width)
+        size = Size(max(1, round(picture.height / ratio)), max(1, round(picture.width / ratio)))
+        return self._resized(picture, whole(picture), size)
+
+    def _resized(self, picture: Picture, box: Box, size: Size) -> np.ndarray:
         # Twice the needed pixels, so that the result is shaped by the resize filter and not by the decoder's.
-        shrink = strongest_shrink(short, 2 * resized_short)
-        if self.crop == "pad":
-            return resize(picture.region(whole(picture), shrink), size, size, self.interpolation)
-        height, width = (min(side, LONGEST_ASPECT * short) for side in (picture.height, picture.width))
-        trimmed = Box((picture.height - height) // 2, (picture.width - width) // 2, height, width)
-        pixels = picture.region(trimmed, shrink)
-        height, width = resized_short * height // short, resized_short * width // short
-        centre = Box(round((height - size) / 2), round((width - size) / 2), size, size)
-        return centre.cut(resize(pixels, height, width, self.interpolation))
+        shrink = shrink_for(box, Size(2 * size.height, 2 * size.width))
+        return resize(picture.region(box, shrink), *size, self.interpolation)
+
+
+def _trimmed(picture: Picture, frame: Size) -> Box:
+    height = min(picture.height, max(1, int(LONGEST_ASPECT * picture.width / frame.aspect)))
+    width = min(picture.width, max(1, int(LONGEST_ASPECT * picture.height * frame.aspect)))
+    return Box((picture.height - height) // 2, (picture.width - width) // 2, height, width)
+
+
+def _covering(box: Box, frame: Size) -> Size:
+    """The smallest size of the box's shape that covers the frame."""
+    if frame.height == frame.width:
+        short = min(box.height, box.width)
+        return Size(frame.height * box.height // short, frame.width * box.width // short)
+    ratio = min(box.height / frame.height, box.width / frame.width)
+    return Size(round(box.height / ratio), round(box.width / ratio))
+
+
+def _centre(pixels: np.ndarray, size: Size, fill: tuple[int, ...]) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    if height < size.height or width < size.width:
+        larger = Size(max(height, size.height), max(width, size.width))
+        pixels = on_canvas(pixels, larger, (larger.height - height) // 2, (larger.width - width) // 2, fill)
+        height, width = larger
+    return Box(round((height - size.height) / 2), round((width - size.width) / 2), *size).cut(pixels)
+
+
+def on_canvas(pixels: np.ndarray, size: Size, top: int, left: int, fill: tuple[int, ...]) -> np.ndarray:
+    canvas = np.full((*size, 1), int.from_bytes(fill, "little"), "<u4").view(np.uint8)  # A pixel at a time.
+    canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    return canvas
+
+
+def shrink_for(box: Box, needed: Size) -> int:
+    return min(strongest_shrink(box.height, needed.height), strongest_shrink(box.width, needed.width))
 
 
 def strongest_shrink(side: int, needed: int) -> int:

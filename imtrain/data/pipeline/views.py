@@ -14,6 +14,7 @@ from imtrain.data.pipeline.labelled import LabelledImages
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.pipeline.sampler import keyed_random
 from imtrain.system.errors import UserError
+from imtrain.system.sizes import Size
 
 LEFT_OUT = -1
 MAX_REPLACEMENTS = 100
@@ -23,8 +24,8 @@ MAX_REPLACEMENTS = 100
 class Views:
     split: LabelledImages
     preprocessing: Preprocessing
-    max_size: int
-    """The largest side that will be asked for."""
+    max_size: Size
+    """The largest that will be asked for."""
     augmentation: Augmentation | None = None
     seed: int | None = None
     """Training has one, and puts another image in the place of an unreadable one. Evaluation leaves it out."""
@@ -44,7 +45,7 @@ class Views:
         """The same views, through a cache if `--cache` and the memory allow it. All ranks call this."""
         if mode == "off":
             return self
-        slot_pixels = typical_pixels(self.split) if self.augmentation else self.max_size**2
+        slot_pixels = typical_pixels(self.split) if self.augmentation else self.max_size.pixels
         cache = make_cache(mode, len(self.split), max(cluster.gather(slot_pixels)), cluster)
         return dataclasses.replace(self, cache=cache)
 
@@ -75,7 +76,7 @@ class Views:
         # The evaluation view never changes, so the cache keeps the view itself.
         view = self.cache.get(index) if self.cache else None
         if view is None or view.shape != out.shape:
-            view = self.preprocessing.evaluation_view(open_file(), len(out))
+            view = self.preprocessing.evaluation_view(open_file(), Size(*out.shape[:2]))
             if self.cache:
                 self.cache.put(index, view)
         out[:] = view

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import itertools
 import logging
@@ -30,6 +31,7 @@ MAX_RESTARTS = 3
 POLL_SECONDS = 0.25
 MAX_TASK_BYTES = 4096
 MAX_MAP_WORKERS, TASKS_AHEAD = 64, 3  # More would outrun the one reader of their results, and fill the queue.
+PR_SET_PDEATHSIG = 1  # Linux: the signal that a process gets when its parent has gone.
 T = TypeVar("T")
 
 
@@ -85,7 +87,8 @@ class WorkerPool:
         gc.freeze()  # Collecting the parent's objects would copy their pages, and free CUDA memory that is not ours.
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        # Now the parent's death, however sudden, ends the loop.
+        # Now the parent's death, however sudden, ends the loop, and a long task too.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         self.queue.close()
         for worker in self.workers:
             worker.answers.close()
@@ -187,3 +190,9 @@ def map_in_workers(work: Callable[[int], T], count: int, per_task: int = 32) -> 
                 yield from pool.result(tickets.popleft())
         while tickets:
             yield from pool.result(tickets.popleft())
+
+
+def run_apart(work: Callable[[], T]) -> T:
+    """In a process of its own, so that the memory which it takes goes back to the system."""
+    with contextlib.closing(WorkerPool(lambda _: work(), 1)) as pool:
+        return pool.result(pool.submit(None))

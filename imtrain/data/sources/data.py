@@ -16,7 +16,7 @@ from imtrain.system.errors import some_of
 @dataclasses.dataclass(frozen=True)
 class Data:
     splits: dict[str, Split]
-    """`train`, `val` and perhaps `test`. An evaluation has only `val`."""
+    """`train`, `val` and perhaps `test`. An evaluation has no `train`."""
     history: History
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
     is_drawn: bool = False
@@ -25,6 +25,10 @@ class Data:
     """Whether the user has asked for a score on images that the weights have seen."""
     has_16_bit_scale: bool = False
     """Whether some images were reduced to 8 bits beforehand, with 65535 as white."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """For the summary: the columns that were read, and the images that are not used."""
+    has_open_order: bool = False
+    """Whether other tools may have numbered the classes in another order."""
 
     @property
     def train(self) -> Split:
@@ -41,6 +45,15 @@ class Data:
     @property
     def classes(self) -> list[str]:
         return self.val.classes
+
+    @property
+    def multi_label(self) -> bool:
+        return self.val.multi_label
+
+    @property
+    def tag_shares(self) -> np.ndarray | None:
+        """With --multi_label, the share of the training images that has each class."""
+        return self.train.counts() / len(self.train) if self.multi_label else None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -70,6 +83,11 @@ class Data:
         sizes = f"{len(self.train):,} training and " if "train" in self.splits else ""
         kind = "training" if self.scores_training else "held-out validation" if self.is_drawn else "validation"
         tested = f", {len(self.test):,} test images" if self.test else ""
+        if self.multi_label:
+            rows = self.splits.get("train", self.val).labels
+            balance += (
+                f"; {counts.sum() / len(rows):.1f} labels per image, and {(rows[:, 0] < 0).sum():,} images with none"
+            )
         return f"{sizes}{len(self.val):,} {kind} images{tested}; {len(occupied)} classes ({names}); {balance}"
 
 

@@ -1,41 +1,35 @@
 """Make a run's training and validation splits out of what `--data_dir` holds."""
 
 import dataclasses
-import logging
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from imtrain.data.sources import archives, naming
 from imtrain.data.sources.contents import with_contents
 from imtrain.data.sources.data import Data
 from imtrain.data.sources.dividing import draw_parts
-from imtrain.data.sources.folders import subfolders
+from imtrain.data.sources.flags import SourceFlags
+from imtrain.data.sources.folders import has_open_order
 from imtrain.data.sources.history import ALWAYS_TRAINED, Draw, History
-from imtrain.data.sources.layouts import TRAIN_NAMES, Source, find_source
+from imtrain.data.sources.layouts import find_source
 from imtrain.data.sources.separating import LeftOut, separate
-from imtrain.data.sources.split import Split, normal_name, sorted_classes
-from imtrain.system.errors import UserError, some_of
-
-log = logging.getLogger("imtrain")
+from imtrain.data.sources.source import Reader, Source
+from imtrain.data.sources.split import Split
+from imtrain.data.sources.split_names import split_of
+from imtrain.system.errors import UserError
 
 MAX_GIVEN_IMAGES = 200_000  # A given split with more is not read through before training.
 
 
 @dataclasses.dataclass(frozen=True)
-class DataFlags:
-    dataset: str
-    data_dir: str | None
-    train_list: str | None
-    val_list: str | None
-    val_fraction: float
-    num_cv_folds: int | None
-    cv_id: int | None
-    num_classes: int | None
-    group_column: str | None = None
+class DataFlags(SourceFlags):
+    val_fraction: float = 0.1
+    num_cv_folds: int | None = None
+    cv_id: int | None = None
+    num_classes: int | None = None
     evaluate_train: bool = False
-    given: tuple[str, ...] = ()
-    """The flags that the user set."""
 
 
 class TrainedOn(NamedTuple):
@@ -46,38 +40,15 @@ class TrainedOn(NamedTuple):
     fold: int
 
 
-def source_of(flags: DataFlags) -> Source:
-    return find_source(flags.dataset, flags.data_dir, flags.train_list, flags.val_list, flags.group_column)
-
-
-def _checked_source(flags: DataFlags, past: History) -> Source:
-    source = source_of(flags)
+def _checked_source(flags: DataFlags, past: History, only_scores: bool = False) -> Source:
+    source = find_source(flags, only_scores)
     if source.val and "val_fraction" in flags.given and past.draw is None:
         raise UserError("--val_fraction has no effect, as the data has a validation split. Drop the flag.")
     return source
 
 
-def _imagenet_classes(split: Split) -> list[str]:
-    from timm.data import ImageNetInfo
-
-    if all(map(str.isdigit, split.classes)):
-        return [str(index) for index in range(1000)]
-    return list(ImageNetInfo("imagenet-1k").label_names())
-
-
 def _given(split: Split) -> Split:
     return with_contents(split) if len(split) <= MAX_GIVEN_IMAGES else split
-
-
-def _with_final_classes(train: Split, dataset: str) -> Split:
-    classes = train.occupied_classes()
-    if dataset == "imagenet":
-        classes = _imagenet_classes(train)
-    elif empty := sorted(set(train.classes) - set(classes)):
-        log.warning("These folders in %s hold no images and are not classes: %s", train.root, some_of(empty, 10))
-    if len(classes) < 2:
-        raise UserError(f"{train.root} has only the class {classes[0]!r}. Point --data_dir at two or more classes.")
-    return train.relabel(classes, "ImageNet")
 
 
 def _draw(pool: Split, flags: DataFlags, past: History) -> tuple[Draw, np.ndarray]:
@@ -114,18 +85,26 @@ def training_data(flags: DataFlags, past: History) -> Data:
     """`past` is what the starting weights and the teacher have seen, and the draw of a run that is resumed."""
     source = _checked_source(flags, past)
     if source.train is None:
-        raise UserError(f"{flags.data_dir} has no train/ folder. Add one, give --train_list, or use --evaluate_only.")
-    pool, draw = _with_final_classes(source.train(), flags.dataset), None
+        raise UserError(
+            "the data has no training split. Name it with --train_dir or --train_list, or use --evaluate_only."
+        )
+    pool, draw = naming.with_final_classes(naming.as_flagged(source.train(), flags), flags), None
+    wholes = [pool]
+
+    def read(reader: Reader) -> Split:
+        wholes.append(naming.as_flagged(reader(), flags, pool.multi_label))
+        return wholes[-1]
+
     if source.val is None or flags.num_cv_folds or _keeps_its_hold_out(pool, past):
         pool = with_contents(pool)
         draw, is_val = _draw(pool, flags, past)
         splits, others = {"train": pool.subset(~is_val), "val": pool.subset(is_val)}, [source.test, source.val]
     else:
-        val = _given(source.val()).relabel(pool.classes, "the training split")
+        val = _given(read(source.val)).relabel(pool.classes, "the training split")
         splits, others = {"train": _given(pool), "val": val}, [source.test]
         if flags.group_column and val.stored_groups is None:
             raise UserError(f"{val.root} has no groups for --group_column. Give a --val_list with that column.")
-    beside = [split for read in others if read and len(split := read())]
+    beside = [split for reader in others if reader and len(split := read(reader))]
     splits |= dict(zip(("test", "spare"), map(_given, beside), strict=False))
 
     kept, left_out = separate(splits, past)
@@ -149,20 +128,29 @@ def training_data(flags: DataFlags, past: History) -> Data:
         left_out=[each for each in left_out if each.split != "spare"],
         is_drawn=draw is not None,
         has_16_bit_scale=source.has_16_bit_scale,
+        notes=source.notes(wholes),
+        has_open_order=has_open_order(pool) and not flags.classes,
     )
 
 
 def _labelled_for_weights(split: Split, is_val: bool, source: Source, flags: DataFlags, run: TrainedOn | None) -> Split:
     if run:
         return split.relabel(run.classes, "the checkpoint")
+    if flags.classes:
+        return split.relabel(naming.read_classes(flags.classes), flags.classes)
     if flags.dataset == "imagenet":
-        return split.relabel(_imagenet_classes(split), "ImageNet")
-    if is_val and source.train_folder:  # The folders' names tell the classes, without a scan of their images.
-        return split.relabel(sorted_classes(map(normal_name, subfolders(source.train_folder))), "the training split")
-    if is_val and source.train:
-        return split.relabel(source.train().occupied_classes(), "the training split")
-    if flags.num_classes and all(name.isdigit() for name in split.classes):
+        return split.relabel(naming.imagenet_classes(split), "ImageNet")
+    are_outputs = flags.num_classes and all(name.isdigit() for name in split.classes)
+    if split.declares_classes or (are_outputs and split.kind.startswith(archives.KIND)):
+        is_val = False  # Reading all the training shards would tell no more.
+    if is_val and source.train_classes:
+        split = split.relabel(source.train_classes, "the training split")
+    elif is_val and source.train:
+        return split.relabel(naming.with_final_classes(source.train(), flags).classes, "the training split")
+    elif flags.num_classes and are_outputs:
         return split.relabel([str(label) for label in range(flags.num_classes)], f"--num_classes {flags.num_classes}")
+    if has_open_order(split):
+        raise naming.open_order(split.classes, "the weights'")
     return split
 
 
@@ -170,19 +158,24 @@ def _names_training_folder(flags: DataFlags, past: History, run: TrainedOn | Non
     """Whether --data_dir is the train/ of a run that had a validation split beside it."""
     if run is None or past.draw is not None or flags.data_dir is None:
         return False
-    return Path(flags.data_dir).name.lower() in TRAIN_NAMES and str(Path(flags.data_dir).parent) == run.data_dir
+    return split_of(Path(flags.data_dir).name) == "train" and str(Path(flags.data_dir).parent) == run.data_dir
 
 
 def evaluation_data(flags: DataFlags, past: History, run: TrainedOn | None) -> Data:
     """The images to score, labelled as the weights expect, less those that the weights have seen."""
-    source = _checked_source(flags, past)
+    source = _checked_source(flags, past, only_scores=True)
     scores_training = flags.evaluate_train or _names_training_folder(flags, past, run)
     asks_for_part = "val_fraction" in flags.given or "cv_id" in flags.given
-    has_own_part = run is not None and run.data_dir == flags.data_dir and not flags.val_list and past.draw is not None
+    has_own_part = (
+        run is not None and run.data_dir == flags.data_dir and not flags.names("val") and past.draw is not None
+    )
     wants_pool = scores_training or asks_for_part or has_own_part or source.val is None
     read = source.train if source.train and wants_pool else source.val
-    assert read is not None
-    split = read()
+    if read is None:
+        raise UserError(f"there are no labelled images in {flags.data_dir}. Give --val_dir or --val_list.")
+    split = naming.as_flagged(read(), flags)
+    test = naming.as_flagged(source.test(), flags) if source.test and flags.names("test") else None
+    notes = source.notes([split, test] if test else [split])
     if len(past.seen) or asks_for_part:
         split = with_contents(split)
     split = _labelled_for_weights(split, read is source.val, source, flags, run)
@@ -191,7 +184,7 @@ def evaluation_data(flags: DataFlags, past: History, run: TrainedOn | None) -> D
         is_seen = past.has_seen(split)
         if read is source.val and not is_seen.any():
             raise UserError(f"{flags.data_dir} has no training split. Drop --evaluate_train, or check --data_dir.")
-        return Data({"val": split.subset(is_seen) if is_seen.any() else split}, past, scores_training=True)
+        return Data({"val": split.subset(is_seen) if is_seen.any() else split}, past, scores_training=True, notes=notes)
 
     is_chosen = np.ones(len(split), bool)
     if read is source.train and asks_for_part:
@@ -200,8 +193,12 @@ def evaluation_data(flags: DataFlags, past: History, run: TrainedOn | None) -> D
     elif run and past.draw:  # The run's own validation images, and any that are new.
         is_chosen = past.draw.parts_of(split.digests, run.fold) == run.fold
     # With the rest beside them, a new image of a group that has been trained on is known as such.
-    kept, left_out = separate({"val": split.subset(is_chosen), "rest": split.subset(~is_chosen)}, past)
+    splits = {"val": split.subset(is_chosen), "rest": split.subset(~is_chosen)}
+    if test:
+        splits["test"] = _given(test).relabel(split.classes, "the model")
+    kept, left_out = separate(splits, past)
     if not len(kept["val"]):
         raise _nothing_honest(split)
-    left_out = [each for each in left_out if each.split == "val"]
-    return Data({"val": kept["val"]}, past, left_out, is_drawn=not is_chosen.all())
+    left_out = [each for each in left_out if each.split != "rest"]
+    scored = {name: each for name, each in kept.items() if name != "rest" and len(each)}
+    return Data(scored, past, left_out, is_drawn=not is_chosen.all(), notes=notes)

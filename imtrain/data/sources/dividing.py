@@ -3,7 +3,7 @@
 import numpy as np
 
 from imtrain.data.sources.history import ALWAYS_TRAINED, Draw, History
-from imtrain.data.sources.split import Split
+from imtrain.data.sources.split import NO_CLASS, Split, rarest_labels
 
 UNDECIDED = -2
 
@@ -40,8 +40,11 @@ def draw_parts(pool: Split, folds: int | None, fraction: float, past: History) -
         family = families(digests, pool.groups)
         _follow_families(parts, family)
         # Copies count once, under the lowest of their labels.
-        _, first, copy_of = np.unique(digests, return_index=True, return_inverse=True)
-        drawn = _draw_distinct(parts[first], _lowest_of_each(copy_of, pool.labels), family[first], folds, fraction)
+        rows = pool.labels if pool.multi_label else pool.labels[:, None]
+        order = np.lexsort((*rows.T, digests))
+        first = order[np.unique(digests[order], return_index=True)[1]]
+        copy_of = np.searchsorted(digests[first], digests)
+        drawn = _draw_distinct(parts[first], rows[first], family[first], folds, fraction)
         parts = np.where(parts == UNDECIDED, drawn[copy_of], parts)
     experiment = earlier.experiment if earlier else pool.fingerprint()
     return Draw(digests, parts, folds, fraction, experiment).extended_by(earlier)
@@ -56,24 +59,30 @@ def _follow_families(parts: np.ndarray, family: np.ndarray) -> None:
 
 
 def _draw_distinct(
-    parts: np.ndarray, labels: np.ndarray, family: np.ndarray, folds: int | None, fraction: float
+    parts: np.ndarray, rows: np.ndarray, family: np.ndarray, folds: int | None, fraction: float
 ) -> np.ndarray:
-    """The images come sorted by their digests."""
-    classes = labels.max() + 1
+    """The images come sorted by their digests, each with its row of classes."""
+    untagged = rows.max() + 1  # Images without a class are shared out as one more class.
+    rarest, classes = rarest_labels(rows, untagged), untagged + 1
+    rows = np.concatenate([np.where(rows[:, :1] == NO_CLASS, untagged, rows[:, :1]), rows[:, 1:]], 1)
+
+    def labels_of(images: np.ndarray) -> np.ndarray:
+        return rows[images][rows[images] != NO_CLASS]
+
+    def place(images: np.ndarray) -> None:
+        image, column = np.nonzero(rows[images] != NO_CLASS)
+        np.subtract.at(room, (rows[images[image], column], parts[images[image]]), 1)  # ALWAYS_TRAINED is the last.
+
     # A table with a row for each class, and a column for each fold. A hold-out's second column is training.
-    if folds:
-        takes_part = parts != ALWAYS_TRAINED
-        wanted = _even_shares(np.bincount(labels[takes_part], minlength=classes), folds)
-    else:
-        takes_part = np.ones(len(parts), bool)
-        wanted = _hold_out_shares(np.bincount(labels, minlength=classes), fraction)
+    takes_part = parts != ALWAYS_TRAINED if folds else np.ones(len(parts), bool)
+    counts = np.bincount(labels_of(takes_part), minlength=classes)
+    wanted = _even_shares(counts, folds) if folds else _hold_out_shares(counts, fraction)
     sizes, room = np.maximum(1, wanted.sum(1)), wanted.copy()
-    is_placed = takes_part & (parts != UNDECIDED)
-    np.subtract.at(room, (labels[is_placed], parts[is_placed]), 1)  # ALWAYS_TRAINED is -1: the last column.
+    place(np.flatnonzero(takes_part & (parts != UNDECIDED)))
 
     groups = _undecided_groups(parts, family)
     for members in sorted(groups, key=len, reverse=True) if folds else groups:
-        present, counts = np.unique(labels[members], return_counts=True)
+        present, counts = np.unique(labels_of(members), return_counts=True)
         if folds:
             part = int(((counts / sizes[present]) @ room[present]).argmax())
         else:
@@ -84,14 +93,25 @@ def _draw_distinct(
         parts[members] = part
         room[present, part] -= counts
 
+    # The rarest class first, as in Sechidis et al.'s iterative stratification. Its images fill other classes too.
     singles = np.flatnonzero(parts == UNDECIDED)
-    singles = singles[np.argsort(labels[singles], kind="stable")]
-    for label, members in enumerate(np.split(singles, np.bincount(labels[singles], minlength=classes).cumsum()[:-1])):
-        columns = np.repeat(np.arange(room.shape[1]), np.maximum(0, room[label]))[: len(members)]
+    singles = singles[np.lexsort((*rows[singles].T[::-1], rarest[singles]))]
+    by_class = np.split(singles, np.bincount(rarest[singles], minlength=classes).cumsum()[:-1])
+    for label in np.argsort(np.bincount(rows[rows != NO_CLASS], minlength=classes), kind="stable").tolist():
+        members = by_class[label]
+        columns = _dealt(np.maximum(0, room[label]), len(members))
         parts[members] = columns if folds else np.where(columns == 0, 0, ALWAYS_TRAINED)
+        place(members)
     if not folds and len(groups) > 1 and not (parts == 0).any():  # Every group is far larger than the hold-out.
         parts[min(groups, key=len)] = 0
     return parts
+
+
+def _dealt(room: np.ndarray, count: int) -> np.ndarray:
+    """A column for each of `count` images. Each column's turns are spread evenly, and so are the other classes."""
+    columns = np.repeat(np.arange(len(room)), room)
+    turns = (np.arange(len(columns)) - (room.cumsum() - room)[columns] + 0.5) / room[columns]
+    return columns[np.argsort(turns, kind="stable")[:count]]
 
 
 def _undecided_groups(parts: np.ndarray, family: np.ndarray) -> list[np.ndarray]:

@@ -1,65 +1,95 @@
-"""Find the images below a folder. In class folders, an image's class is the name of its top folder."""
+"""Class folders: an image's class is the name of its top folder."""
 
-import os
+import re
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from imtrain.data.sources.index import Listing, cached_split
-from imtrain.data.sources.split import Split, normal_name, sorted_classes
-from imtrain.system.errors import UserError
+from imtrain.data.sources.index import Listing
+from imtrain.data.sources.split import Split, normal_name, plain_number, sorted_classes
+from imtrain.data.sources.trees import ARCHIVE_SUFFIXES, Tree
+from imtrain.system.errors import UserError, some_of
 
-# HEIC cannot be decoded. It is listed so that such files are reported, and not passed over in silence.
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
-)
-SYSTEM_FOLDERS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+KIND = "folders"
+PLAIN_FOLDERS = ("images", "imgs", "img", "jpegimages")  # Such a name tells no class.
+MASK = re.compile(r"(.+)[_-]mask(?:_\d+)?\.\w+", re.IGNORECASE)
 
 
-def entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """What a folder holds, less the hidden files and those that operating systems leave."""
-    try:
-        with os.scandir(folder) as found:
-            return [entry for entry in found if entry.name[0] != "." and entry.name not in SYSTEM_FOLDERS]
-    except OSError as error:
-        raise UserError(f"cannot read the folder {folder}: {error.strerror}. Check its path and rights.") from error
+def class_of(folder: str) -> str:
+    """An archive may stand for a folder."""
+    suffix = next((suffix for suffix in ARCHIVE_SUFFIXES if folder.lower().endswith(suffix)), "")
+    return normal_name(folder[: len(folder) - len(suffix)])
 
 
-def subfolders(folder: Path) -> list[str]:
-    return sorted(entry.name for entry in entries(folder) if entry.is_dir())
+def classes_of(folders: list[str]) -> list[str]:
+    """`0` and `00` are one class."""
+    return sorted_classes({plain_number(name): name for name in map(class_of, folders)}.values())
 
 
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
+def list_class_folders(tree: Tree, root: Path) -> Listing:
+    folders, content = tree.subfolders(root), tree.content(root)
+    classes = classes_of(folders)
+    number = {plain_number(name): label for label, name in enumerate(classes)}
+    visited = [str(root), *(str(root / name) for name in (*folders, *content.dead_links))]
+    images = [[f"{folder}/{name}" for name in tree.images(root / folder, visited)] for folder in folders]
+    labels = np.array([number[plain_number(class_of(name))] for name in folders], np.int32)
+    return Listing(
+        [name for group in images for name in group], labels.repeat(list(map(len, images))), classes, visited
+    )
 
 
-def walk_images(folder: str, prefix: str, visited: list[str], ancestors: tuple[str, ...] = ()) -> list[str]:
-    """The images at any depth, sorted, as `prefix` + relative path. Adds each folder that it reads to `visited`."""
-    real = os.path.realpath(folder)
-    if real in ancestors:  # A symbolic link that leads back up.
-        return []
-    visited.append(folder)
-    names = []
-    for entry in entries(folder):
-        if entry.is_dir():
-            names += walk_images(entry.path, f"{prefix}{entry.name}/", visited, (*ancestors, real))
-        elif entry.name.lower().endswith(EXTENSIONS):
-            names.append(prefix + entry.name)
-        elif entry.is_symlink():  # Its target may come back, as a folder.
-            visited.append(entry.path)
-    return sorted(names)
+def check_one_reading(names: list[str], root: Path) -> None:
+    """Refuse folders that may be something else than classes. `names` are their images' paths."""
+    folders = {tuple(folder.split("/")[:2]) for folder in {name.rpartition("/")[0] for name in names}}
+    inside: dict[str, set[str]] = {}
+    for outer, *inner in sorted(folders):
+        inside.setdefault(outer, set()).update(inner)
+    as_they_are = f"If the folders in {root} are the classes, give it as --train_dir."
+
+    for outer, inner_names in inside.items():
+        if len(repeated := sorted(inner_names & inside.keys() - {outer})) >= 2:
+            raise UserError(
+                f"{root / outer} holds {some_of(repeated)} again, so it may be a copy or a split, and no class. "
+                f"Leave it out with --exclude '{outer}/*', or give it as --val_dir. {as_they_are}"
+            )
+    times = Counter(name for inner_names in inside.values() for name in inner_names)
+    if len(shared := sorted(name for name, count in times.items() if count >= 2)) >= 2:
+        raise UserError(
+            f"{some_of(list(inside), 3)} hold the same sub-folders ({some_of(shared)}), so either may be the classes. "
+            f"{as_they_are} If they are splits, give one as --train_dir and one as --val_dir. "
+            f"Leave masks and the like out with --exclude '*/{shared[-1]}/*'."
+        )
+    if len(inside) > 1 and (plain := [name for name in inside if name.lower() in PLAIN_FOLDERS]):
+        raise UserError(
+            f"{root / plain[0]} does not look like a class. Give a table of labels with --train_list. {as_they_are}"
+        )
+    if masked := [match[1] for name in names if "mask" in name.lower() and (match := MASK.fullmatch(name))]:
+        if pairs := sorted(set(masked) & {name.rpartition(".")[0] for name in names}):
+            raise UserError(
+                f"{root / pairs[0]} has a mask beside it. Leave masks out with --exclude '*mask*.*'. "
+                f"To train on them too, give {root} as --train_dir."
+            )
 
 
-def _list_class_folders(root: Path) -> Listing:
-    folders = subfolders(root)
-    classes = sorted_classes(map(normal_name, folders))
-    number = {name: label for label, name in enumerate(classes)}
-    visited = [str(root), *(entry.path for entry in entries(root) if entry.is_symlink())]
-    images = [walk_images(str(root / name), f"{name}/", visited, (os.path.realpath(root),)) for name in folders]
-    labels = np.repeat(np.array([number[normal_name(name)] for name in folders], np.int32), list(map(len, images)))
-    return Listing([name for group in images for name in group], labels, classes, visited)
+def class_folders(tree: Tree, root: Path, check: Callable[[Listing], None] | None = None, kind: str = "") -> Split:
+    """`check` may refuse a new listing, and add to its sources. `kind` names that check for the index."""
+
+    def build() -> Listing:
+        listing = list_class_folders(tree, root)
+        if check:
+            check(listing)
+        return listing
+
+    return tree.split(root, tree.index(root, KIND + kind, build))
 
 
-def scan_class_folders(root: Path) -> Split:
-    return cached_split(root, "folders", lambda: _list_class_folders(root))
+def has_open_order(split: Split) -> bool:
+    """Whether tools number these class folders in different orders. torchvision sorts text, and timm numbers."""
+
+    def natural(name: str) -> list[int | str]:
+        return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
+
+    classes = split.classes
+    return split.kind.startswith(KIND) and not classes == sorted(classes) == sorted(classes, key=natural)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import safetensors.numpy
 from imtrain.data.sources.split import Names, Split
 from imtrain.system.files import atomic_write, cache_dir, one_at_a_time
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 # A change within a file system's time resolution would leave the same stamp.
 SETTLED_NS = 2 * 10**9
 # These set a folder's change time whenever its entries change. Object stores, FAT and many FUSE mounts do not.
@@ -25,13 +25,30 @@ KEEP_CHANGE_TIMES = frozenset(
 )
 
 
+class Indexed(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    about: dict[str, Any]
+
+
 class Listing(NamedTuple):
     names: list[str]
     labels: np.ndarray
     classes: list[str]
     sources: list[str]
     """The folders and files whose change, coming or going would change the listing."""
-    groups: np.ndarray | None = None
+    arrays: Mapping[str, np.ndarray] = {}
+    """Whatever else is known of each image, such as its `groups`."""
+    notes: tuple[str, ...] = ()
+    declares_classes: bool = False
+
+    def indexed(self) -> Indexed:
+        about = {
+            "sources": self.sources,
+            "classes": self.classes,
+            "notes": self.notes,
+            "declares": self.declares_classes,
+        }
+        return Indexed(index_arrays(Names.of(self.names), self.labels) | dict(self.arrays), about)
 
 
 class _Stamp(NamedTuple):
@@ -86,13 +103,15 @@ def cache_file(purpose: str, root: Path | str, kind: str) -> Path:
     return cache_dir() / f"{purpose}-{key}.safetensors"
 
 
-def read_cached(file: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def read_cached(file: Path) -> Indexed:
     """The arrays, and what is said about them. Both are empty if the file is missing or damaged."""
     try:
         with safetensors.safe_open(file, "numpy") as stored:
-            return {key: stored.get_tensor(key) for key in stored.keys()}, json.loads(stored.metadata()["about"])
+            return Indexed(
+                {key: stored.get_tensor(key) for key in stored.keys()}, json.loads(stored.metadata()["about"])
+            )
     except (OSError, ValueError, safetensors.SafetensorError):
-        return {}, {}
+        return Indexed({}, {})
 
 
 def write_cached(file: Path, arrays: dict[str, np.ndarray], about: dict[str, Any]) -> None:
@@ -100,20 +119,32 @@ def write_cached(file: Path, arrays: dict[str, np.ndarray], about: dict[str, Any
         output.write(safetensors.numpy.save(arrays, {"about": json.dumps(about)}))
 
 
-def cached_split(root: Path, kind: str, build: Callable[[], Listing]) -> Split:
-    """What `build` lists below `root`: from the cache folder, unless one of the listing's sources has changed."""
+def cached(
+    root: Path, kind: str, build: Callable[[], Indexed], made_of: str = "", is_whole: Callable[[], bool] = lambda: True
+) -> Indexed:
+    """What `build` gives: from the cache folder, unless one of its sources has changed, or `made_of` has."""
     file = cache_file("index", root, kind)
     with one_at_a_time(file.stem):
         arrays, about = read_cached(file)
-        if not about or _change_times(_stamps(about["sources"])) != about["stamps"]:
+        is_current = about.get("made_of") == made_of and _change_times(_stamps(about["sources"])) == about["stamps"]
+        if not (is_current and is_whole()):
             started = time.time_ns()
-            listing = build()
-            arrays = index_arrays(Names.of(listing.names), listing.labels, listing.groups)
-            stamps = _stamps(listing.sources)
-            about = {"sources": listing.sources, "stamps": _change_times(stamps), "classes": listing.classes}
-            if _would_show_a_change(listing.sources, stamps, started):
+            arrays, about = build()
+            stamps = _stamps(about["sources"])
+            about |= {"stamps": _change_times(stamps), "made_of": made_of, "kind": kind}
+            if _would_show_a_change(about["sources"], stamps, started):
                 about["version"] = str(started)
                 write_cached(file, arrays, about)
+    return Indexed(arrays, about)
+
+
+def split_from_index(root: Path, indexed: Indexed) -> Split:
+    arrays, about = indexed
+    split = split_from_arrays(root, arrays, about["classes"])
     return dataclasses.replace(
-        split_from_arrays(root, arrays, about["classes"]), kind=kind, version=about.get("version")
+        split,
+        kind=about["kind"],
+        version=about.get("version"),
+        notes=tuple(about["notes"]),
+        declares_classes=about["declares"],
     )

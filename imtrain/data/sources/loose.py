@@ -10,8 +10,8 @@ from torch import Tensor
 from imtrain.data.pipeline.decode import Unreadable
 from imtrain.data.pipeline.opening import StoredImage
 from imtrain.data.sources.files import FileReader
-from imtrain.data.sources.folders import walk_images
 from imtrain.data.sources.split import Split
+from imtrain.data.sources.trees import walk_images
 from imtrain.system.errors import UserError
 
 CHANNEL_COUNTS = (1, 3, 4)

@@ -6,8 +6,9 @@ import os
 import numpy as np
 
 from imtrain.data.sources.contents import with_contents
-from imtrain.data.sources.datasets import MAX_GIVEN_IMAGES, DataFlags, source_of
+from imtrain.data.sources.datasets import MAX_GIVEN_IMAGES, DataFlags
 from imtrain.data.sources.history import ALWAYS_TRAINED, Draw, History
+from imtrain.data.sources.layouts import find_source
 from imtrain.data.sources.split import Split, normal_name
 from imtrain.system.errors import UserError
 
@@ -28,7 +29,7 @@ def _old_parts(pool: Split, folds: int | None, fraction: float) -> np.ndarray:
 
 def _training_split(flags: DataFlags) -> Split | None:
     try:
-        read = source_of(flags).train
+        read = find_source(flags).train
         return read() if read else None
     except UserError:
         return None

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import os
-import weakref
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +11,9 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from imtrain.data.pipeline.decode import Unreadable
 from imtrain.data.pipeline.tiles import TILED_MAGIC
 from imtrain.data.sources.index import split_from_arrays
+from imtrain.data.sources.records import Records
 from imtrain.data.sources.split import Contents, Split
 from imtrain.system.errors import UserError, first_line
 from imtrain.system.retrying import Patience
@@ -33,38 +31,6 @@ def manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != "checksum"}).encode())
 
 
-def _close_all(descriptors: dict[int, int]) -> None:
-    for descriptor in descriptors.values():
-        os.close(descriptor)
-
-
-class _Records:
-    def __init__(self, files: list[Path], places: np.ndarray, checksums: np.ndarray | None) -> None:
-        self.files, self.places, self.checksums = files, places, checksums
-        self.patience = Patience()
-        self.open_shards: dict[int, int] = {}
-        weakref.finalize(self, _close_all, self.open_shards)
-
-    def _read_bytes(self, shard: int, offset: int, size: int) -> bytes:
-        if shard not in self.open_shards:
-            self.open_shards[shard] = os.open(self.files[shard], os.O_RDONLY)
-        try:
-            return os.pread(self.open_shards[shard], size, offset)  # It shares no position between forked workers.
-        except OSError:
-            os.close(self.open_shards.pop(shard))  # After a network folder has been away, it must be opened again.
-            raise
-
-    def read(self, row: int) -> bytes:
-        shard, offset, size = self.places[row].tolist()
-        try:
-            record = self.patience.retry(lambda: self._read_bytes(shard, offset, size), self.files[shard])
-        except OSError as error:
-            raise Unreadable(f"{self.files[shard]}: {error.strerror}") from error
-        if self.checksums is not None and zlib.crc32(record) != self.checksums[row]:
-            raise Unreadable(f"its record in {self.files[shard].name} is damaged")
-        return record
-
-
 def _read_index(file: Path, about: dict[str, Any], shard_sizes: list[int]) -> dict[str, np.ndarray]:
     try:
         content = Patience().retry(file.read_bytes, file)
@@ -73,7 +39,7 @@ def _read_index(file: Path, about: dict[str, Any], shard_sizes: list[int]) -> di
         arrays = safetensors.numpy.load(content)
         # Format 1 has no checksums, but a number that is out of bounds must not end in a traceback there either.
         shards, offsets, sizes = arrays["records"].T
-        lowest = min(arrays["records"].min(), arrays["labels"].min())
+        lowest = min(arrays["records"].min(), arrays["labels"].min() + (arrays["labels"].ndim == 2))
         is_outside = (offsets + sizes > np.take(shard_sizes, shards)).any() or lowest < 0
         are_names_whole = np.array_equal(np.flatnonzero(arrays["text"] == 0), arrays["ends"])
         if is_outside or arrays["labels"].max() >= len(about["classes"]) or not are_names_whole:
@@ -86,12 +52,13 @@ def _read_index(file: Path, about: dict[str, Any], shard_sizes: list[int]) -> di
 def _read_split(folder: Path, name: str, manifest: dict[str, Any]) -> Split:
     about, index = manifest["splits"][name], folder / f"{name}.index"
     arrays = _read_index(index, about, [manifest["sizes"][shard] for shard in about["shards"]])
-    records = _Records([folder / shard for shard in about["shards"]], arrays["records"], arrays.get("checksums"))
+    records = Records([folder / shard for shard in about["shards"]], arrays["records"], arrays.get("checksums"))
     return dataclasses.replace(
         split_from_arrays(folder / name, arrays, about["classes"]),
         read_row=records.read,
         # Those of the original files, so that weights know an image again in the folder and in any pack of it.
         contents=Contents(arrays["digests"], arrays["extents"]) if "digests" in arrays else None,
+        declares_classes=about.get("declares_classes", False),
         kind="pack",
         version=str(index.stat().st_ctime_ns),
     )

@@ -1,9 +1,7 @@
 """Write a pack."""
 
-import contextlib
 import dataclasses
 import json
-import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,7 +25,7 @@ from imtrain.data.sources.index import index_arrays
 from imtrain.data.sources.pack import FORMAT_VERSION, MANIFEST, SHARD_SUFFIX, manifest_checksum
 from imtrain.data.sources.split import Split
 from imtrain.system.errors import UserError
-from imtrain.system.files import PARTIAL_SUFFIX, atomic_write, lock_folder, sync_folder, write_text, writing_to
+from imtrain.system.files import atomic_write, new_folder, write_text
 
 SHARD_BYTES = 4 * 2**30
 KEPT_AS_IS_SIDE = 128  # Smaller images would lose detail and gain no speed.
@@ -88,33 +86,23 @@ def _write_split(
     content = safetensors.numpy.save(arrays | {"records": places, "checksums": checksums})
     with atomic_write(folder / f"{name}.index") as index:
         index.write(content)
-    return {"classes": split.classes, "shards": shards, "index_checksum": zlib.crc32(content)}
+    return {
+        "classes": split.classes,
+        "declares_classes": split.declares_classes,
+        "shards": shards,
+        "index_checksum": zlib.crc32(content),
+    }
 
 
 def _records(split: Split, keep_as_is: np.ndarray, coding: Coding) -> Iterator[Record]:
     return map_in_workers(lambda index: coding.record(split, index, keep_as_is[index]), len(split))
 
 
-@contextlib.contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
-    """A folder that takes the place of `out` once it is complete."""
-    unfinished = out.with_name(f".{out.name}{PARTIAL_SUFFIX}")
-    with writing_to(out), lock_folder(unfinished):
-        try:
-            for leftover in unfinished.glob("[!.]*"):
-                leftover.unlink()
-            yield unfinished
-            unfinished.rename(out)
-            sync_folder(out.parent)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
-
-
 def write_pack(out: Path, splits: dict[str, Split], coding: Coding, val_fraction: float) -> int:
     """Returns the pack's size in bytes. The images that will be scored are stored as they are."""
     splits = {name: with_contents(split) for name, split in splits.items()}
     unreadable = UnreadableFiles(splits, Cluster())
-    with _new_folder(out) as folder:
+    with new_folder(out) as folder:
         written = {}
         for name, split in splits.items():
             is_scored = np.full(len(split), name != "train")

@@ -62,7 +62,8 @@ def _identities(splits: dict[str, Split]) -> dict[str, np.ndarray]:
     if all(split.contents is not None for split in splits.values()):
         return {name: split.digests for name, split in splits.items()}
     roots = [os.path.join(split.root, "") for split in splits.values()]
-    may_share_files = any(first.startswith(second) for first, second in itertools.permutations(roots, 2))
+    are_files = all(split.read_row is None for split in splits.values())
+    may_share_files = are_files and any(first.startswith(second) for first, second in itertools.permutations(roots, 2))
     identities, start = {}, 0
     for name, split in splits.items():
         if may_share_files:
@@ -77,14 +78,11 @@ def conflicting_labels(splits: list[Split]) -> list[list[str]]:
     splits = [split for split in splits if split.contents is not None and len(split)]
     if not splits:
         return []
-    number = {name: label for label, name in enumerate({name for split in splits for name in split.classes})}
-    digests = np.concatenate([split.digests for split in splits])
-    labels = np.concatenate([np.array([number[name] for name in split.classes])[split.labels] for split in splits])
-    order = np.argsort(digests)
-    differs = (np.diff(digests[order]) == 0) & (np.diff(labels[order]) != 0)
-    conflicts: dict[int, list[str]] = {digest: [] for digest in digests[order][1:][differs].tolist()}
-    for split in splits if conflicts else []:
-        own = split.digests
-        for index in np.flatnonzero(np.isin(own, list(conflicts))).tolist():
-            conflicts[own[index]].append(f"{split.path(index)} ({split.classes[split.labels[index]]})")
-    return sorted(conflicts.values())
+    digests = np.sort(np.concatenate([split.digests for split in splits]))
+    repeated = digests[1:][digests[1:] == digests[:-1]]
+    copies: dict[int, list[tuple[str, str]]] = {}
+    for split in (split.subset(np.isin(split.digests, repeated)) for split in splits):
+        for index, (digest, label) in enumerate(zip(split.digests.tolist(), split.label_texts(), strict=True)):
+            copies.setdefault(digest, []).append((split.path(index), label))
+    conflicts = [files for files in copies.values() if len({label for _, label in files}) > 1]
+    return sorted([f"{path} ({label})" for path, label in files] for files in conflicts)

@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.opening import StoredImage, open_image
 from imtrain.data.sources.files import FileReader
 from imtrain.system.errors import UserError, some_of
+
+NO_CLASS = -1
+NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]\d\d)?")
 
 
 class Names:
@@ -39,15 +43,48 @@ class Names:
     def __iter__(self) -> Iterator[str]:
         return iter(os.fsdecode(self.text.tobytes()).split("\0")[:-1])
 
+    def subset(self, mask: np.ndarray) -> "Names":
+        text = self.text[mask.repeat(np.diff(self.ends, prepend=-1))]
+        return Names(text, np.flatnonzero(text == 0))
+
 
 def normal_name(name: str) -> str:
     """One spelling of accents: macOS and Linux store them differently."""
     return unicodedata.normalize("NFC", name)
 
 
+def is_number(text: str) -> bool:
+    return bool(NUMBER.fullmatch(text))
+
+
+def plain_number(text: str) -> str:
+    """Folders, spreadsheets and NumPy write 3 as 03, 3.0, 3,00 or 3.0e+00. Any other text stays as it is."""
+    if is_number(text) and (number := Decimal(text.replace(",", "."))) == int(number):
+        return str(int(number))
+    return text
+
+
+def class_key(name: str) -> str:
+    """Equal for the spellings of one class."""
+    return plain_number(normal_name(name)).casefold()
+
+
+def renumbered(labels: np.ndarray, new_numbers: np.ndarray) -> np.ndarray:
+    labels = np.append(new_numbers, NO_CLASS).astype(np.int32)[labels]
+    return labels if labels.ndim == 1 else -np.sort(-labels, 1)
+
+
 def sorted_classes(names: Iterable[str]) -> list[str]:
     classes = sorted(set(names))
     return sorted(classes, key=float) if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in classes) else classes
+
+
+def rarest_labels(rows: np.ndarray, classes: int) -> np.ndarray:
+    labels = np.where(rows == NO_CLASS, classes, rows)
+    counts = np.bincount(labels.reshape(-1), minlength=classes + 1)
+    counts[classes] = labels.size + 1
+    rank = np.argsort(np.argsort(counts, kind="stable"))
+    return np.take_along_axis(labels, rank[labels].argmin(1)[:, None], 1)[:, 0]
 
 
 class Contents(NamedTuple):
@@ -67,6 +104,7 @@ class Split:
     rows: np.ndarray
     """Which stored images belong to this split."""
     labels: np.ndarray
+    """A class for each image or, with --multi_label, a row of classes: the highest first, filled up with NO_CLASS."""
     classes: list[str]
     read_row: Callable[[int], StoredImage] | None = None
     """The bytes of stored image n, for images that are not files. Forked workers call it."""
@@ -79,6 +117,10 @@ class Split:
     """With `root`, this names the split in the index."""
     version: str | None = None
     """Changes whenever the list of images does. Without one, the index looks at every image again."""
+    declares_classes: bool = False
+    """Whether a class stays that has no image here. An empty folder does not, and a column of zeros does."""
+    notes: tuple[str, ...] = ()
+    """For the summary: how it was read."""
 
     @classmethod
     def of(
@@ -129,8 +171,24 @@ class Split:
         """False where that is not known."""
         return self.contents is not None and bool(np.isnan(self.contents.extents[self.rows]).all())
 
+    @property
+    def multi_label(self) -> bool:
+        return self.labels.ndim == 2
+
+    def label_texts(self) -> list[str]:
+        """Each image's class, or its classes parted by bars."""
+        if not self.multi_label:
+            return np.array(self.classes, object)[self.labels].tolist()
+        rows, row_of = np.unique(self.labels, axis=0, return_inverse=True)
+        texts = ["|".join(self.classes[label] for label in row[::-1] if label != NO_CLASS) for row in rows.tolist()]
+        return np.array(texts, object)[row_of.reshape(-1)].tolist()
+
+    def rarest_labels(self) -> np.ndarray:
+        """One class for each image. Images without any have the number after the last class."""
+        return rarest_labels(self.labels, len(self.classes)) if self.multi_label else self.labels
+
     def counts(self) -> np.ndarray:
-        return np.bincount(self.labels, minlength=len(self.classes))
+        return np.bincount(self.labels[self.labels != NO_CLASS], minlength=len(self.classes))
 
     def occupied_classes(self) -> list[str]:
         return [name for name, count in zip(self.classes, self.counts(), strict=True) if count]
@@ -145,24 +203,38 @@ class Split:
             identities, prefix = self.rows.astype(np.int64), self.names_fingerprint()
         else:
             identities, prefix = self.digests, ""
-        order = np.lexsort((self.labels, identities))
-        labels = self.labels[order].astype(np.int64)
+        rows = self.labels if self.multi_label else self.labels[:, None]
+        labels = rows[order := np.lexsort((*rows.T, identities))].astype(np.int64)
         return hashlib.sha256(prefix.encode() + identities[order].tobytes() + labels.tobytes()).hexdigest()
 
     def subset(self, chosen: np.ndarray) -> "Split":
         return dataclasses.replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
+    def part(self, mask: np.ndarray, name: str) -> "Split":
+        """Of a whole split, as a whole one of its own."""
+        rows, read = np.flatnonzero(mask), self.read_row
+        return dataclasses.replace(
+            self,
+            names=self.names.subset(mask),
+            rows=np.arange(len(rows), dtype=np.int32),
+            labels=self.labels[mask],
+            read_row=read and (lambda row: read(rows[row])),
+            stored_groups=None if self.stored_groups is None else self.stored_groups[mask],
+            kind=f"{self.kind} {name}",
+        )
+
     def _places_in(self, classes: list[str]) -> np.ndarray:
         """For each of the split's own classes, or -1."""
         exact = {name: label for label, name in enumerate(classes)}
-        any_case = {name.casefold(): label for label, name in enumerate(classes)}
-        if len(any_case) < len(classes):  # Letter case tells two of the classes apart.
-            any_case = {}
-        return np.array([exact.get(name, any_case.get(name.casefold(), -1)) for name in self.classes], np.int32)
+        loose = {class_key(name): label for label, name in enumerate(classes)}
+        if len(loose) < len(classes):  # The spelling tells two of the classes apart.
+            loose = {}
+        return np.array([exact.get(name, loose.get(class_key(name), -1)) for name in self.classes], np.int32)
 
     def has_class_in(self, classes: list[str]) -> np.ndarray:
         """A mask of the images."""
-        return self._places_in(classes)[self.labels] >= 0
+        is_known = np.append(self._places_in(classes) >= 0, True)[self.labels]
+        return is_known.all(1) if self.multi_label else is_known
 
     def relabel(self, classes: list[str], owner: str) -> "Split":
         """Number the labels by their names' places in `classes`, which come from `owner`."""
@@ -170,4 +242,4 @@ class Split:
         unknown = [repr(self.classes[label]) for label in np.flatnonzero((mapping < 0) & (self.counts() > 0))]
         if unknown:
             raise UserError(f"{self.root} has classes that {owner} lacks: {some_of(unknown)}. Rename or remove them.")
-        return dataclasses.replace(self, labels=mapping[self.labels], classes=classes)
+        return dataclasses.replace(self, labels=renumbered(self.labels, mapping), classes=classes)

@@ -1,210 +1,234 @@
-"""Read a table of image and label, as people and spreadsheets save it."""
+"""From a file to a header and columns of cells: CSV and other text as people save it, JSON Lines and Parquet."""
 
 import csv
 import io
-import os
+import json
+import math
 import re
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+from imtrain.data.sources.split import is_number
+from imtrain.data.sources.split_names import is_split_name
+from imtrain.data.sources.trees import is_image_name
+from imtrain.system.errors import UserError, first_line
 
-from imtrain.data.pipeline.unreadable import too_many
-from imtrain.data.sources.files import digest_of
-from imtrain.data.sources.folders import is_image_name
-from imtrain.data.sources.index import Listing, cached_split
-from imtrain.data.sources.split import Split, normal_name, sorted_classes
-from imtrain.system.errors import UserError
+SEPARATORS = ("\t", ",", ";", "|", " ", "\x1f")  # The last one leaves each line whole.
+ROWS_TO_LOOK_AT = 200
+IMAGE_HEADER = re.compile(r"(image|img|photo|file|path)s?(file|name|path|id)?s?|fname")
+ID_HEADER = re.compile(r"id|idcode|name")
 
-SEPARATORS = ("\t", ",", ";", "|", " ")
-KAGGLE_COLUMN = "predictionstring"  # The class, followed by bounding boxes.
-LABEL_COLUMNS = ("label", "labels", "class", "classname", "category", "target", KAGGLE_COLUMN)
-NO_LABEL = re.compile(r"|-|#?n/?a|nan|null|-?inf|#.+[!?]", re.IGNORECASE)
-THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
-ROWS_TO_LOOK_AT = 100
+Cell = str | tuple[str, ...]
+"""A tuple is a list of tags, in a format that has lists."""
+NamesImage = Callable[[str], bool]
 
 
-class Row(NamedTuple):
+class NotAList(UserError):
+    """The file is no table of these images."""
+
+
+class Table(NamedTuple):
+    file: Path
+    header: list[str]
+    """Empty if there is none."""
+    columns: Sequence[Sequence[Cell]]
+    place: Callable[[int], str]
+    """Where a row stands, for a message."""
+
+    def name(self, column: int) -> str:
+        """As a flag would name it."""
+        return self.header[column] if self.header and self.header[column] else str(column + 1)
+
+    def word(self, column: int) -> str:
+        return header_word(self.header[column]) if self.header else ""
+
+    def error(self, row: int, message: str) -> UserError:
+        return UserError(f"{self.file}, {self.place(row)}: {message}")
+
+
+def header_word(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell).lower()
+
+
+def mostly_images(cells: Sequence[Cell], names_image: NamesImage) -> bool:
+    """Of a sample, since some files may be missing."""
+    sample = cells[:: 1 + len(cells) // ROWS_TO_LOOK_AT]
+    return 2 * sum(isinstance(cell, str) and names_image(cell) for cell in sample) >= max(1, len(sample))
+
+
+def has_repeats(cells: Sequence[Cell]) -> bool:
+    """As labels have, and images have not."""
+    return 2 * len(set(cells)) <= len(cells)
+
+
+def as_cell(value: Any) -> Cell:
+    if isinstance(value, list):
+        return tuple(str(item).strip() for item in value)
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value).strip()
+
+
+def table_of_records(file: Path, records: Iterable[Mapping[str, Cell]], place: Callable[[int], str]) -> Table:
+    columns: dict[str, list[Cell]] = {}
+    seen: dict[Cell, Cell] = {}  # So that a million rows share a thousand labels.
+    for row, record in enumerate(records):
+        for name in record:
+            if name not in columns:
+                columns[name] = [""] * row
+        for name, cells in columns.items():
+            cells.append(seen.setdefault(cell := record.get(name, ""), cell))
+    return Table(file, list(columns), list(columns.values()), place)
+
+
+def read_text(file: Path) -> str:
+    from bs4.dammit import UnicodeDammit
+
+    try:
+        text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}. Check its path and rights.") from error
+    if text is None or "\0" in text:
+        raise NotAList(f"{file} is not a text file. Save it as CSV (UTF-8).")
+    return text.rstrip("\x1a")
+
+
+class _Row(NamedTuple):
     line: int
     cells: list[str]
+    """Trimmed, and without empty ones at the end."""
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
 
-class _FileFinder:
-    """Finds the file that a cell means, with one folder listing in place of a `stat` for each row."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.folders: dict[str, dict[str, str | None]] = {}
-
-    def _spellings(self, folder: str) -> dict[str, str | None]:
-        """Each entry by its name, and loosely (any case, no extension) where only one entry fits."""
-        if folder not in self.folders:
-            path = self.root / folder
-            names = os.listdir(path) if os.path.isdir(path) else []
-            loose: dict[str, str | None] = {}
-            for name in names:
-                folded = normal_name(name).casefold()
-                for key in (folded, os.path.splitext(folded)[0]) if is_image_name(name) else (folded,):
-                    loose[key] = None if key in loose else name
-            self.folders[folder] = loose | {name: name for name in names}
-        return self.folders[folder]
-
-    def find(self, cell: str) -> str | None:
-        found = "/" if cell.startswith("/") else ""
-        for part in filter(None, cell.replace("\\", "/").split("/")):
-            spellings = self._spellings(found)
-            name = part if part in (".", "..") else spellings.get(part) or spellings.get(normal_name(part).casefold())
-            if name is None:
-                return None
-            found = found if name == "." else os.path.join(found, name)
-        return found if is_image_name(found) else None
-
-
-def _rows(text: str, separator: str) -> Iterator[Row]:
-    """Line number and trimmed cells of each row that is neither empty nor a comment."""
+def _rows(text: str, separator: str) -> Iterator[_Row]:
+    """Those that are neither empty nor a comment."""
     lines = io.StringIO(text, newline=None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for cells in reader:
         cells = [cell.strip() for cell in cells]
         if separator == " ":
             cells = list(filter(None, cells))
-            # Only the extension shows where a path with spaces ends.
-            end = next((place + 1 for place, cell in enumerate(cells) if is_image_name(cell)), 0)
-            if 0 < end < len(cells):
-                cells = [" ".join(cells[:end]), " ".join(cells[end:])]
-        if any(cells) and not cells[0].startswith("# "):
-            yield Row(reader.line_num, cells)
+            # Only the extension shows where a path with spaces ends. A number in front is a column of its own.
+            start = int(len(cells) > 1 and cells[0].isdecimal() and "/" in cells[1])
+            if end := next((place + 1 for place, cell in enumerate(cells) if is_image_name(cell)), 0):
+                cells[start:end] = [" ".join(cells[start:end])]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not cells[0].startswith("# "):
+            yield _Row(reader.line_num, cells)
 
 
-def _image_column(text: str, finder: _FileFinder, file: Path) -> tuple[str, int]:
-    """The separator and column under which most of the first rows name an image that exists."""
-    hits: dict[tuple[str, int], int] = {}
+def _is_header(cells: list[str]) -> bool:
+    words = map(header_word, cells)
+    says_so = any(IMAGE_HEADER.fullmatch(word) or ID_HEADER.fullmatch(word) for word in words)
+    return says_so and not any(map(is_image_name, cells))
+
+
+def _first_data_row(rows: list[_Row], names_image: NamesImage) -> int | None:
+    """Above it stand the header and any title."""
+    for first, row in enumerate(rows):
+        if not _is_header(row.cells) and any(is_image_name(cell) or names_image(cell) for cell in row.cells):
+            below = {each for other in rows[first:] for each in enumerate(other.cells)}
+            # An id whose file is missing looks like a header, but has a label that other rows have too.
+            while first and not any(map(is_image_name, row.cells)) and not _is_header(rows[first - 1].cells):
+                if below.isdisjoint(enumerate(rows[first - 1].cells)):
+                    break
+                first -= 1
+            return first
+    return None
+
+
+def _separator(text: str, names_image: NamesImage) -> tuple[str, int] | None:
+    """The one that leaves the fullest column of images, and the number of rows above the data."""
+    readings = []
     for separator in SEPARATORS:
-        for _, cells in islice(_rows(text, separator), ROWS_TO_LOOK_AT):
-            for column, cell in enumerate(cells):
-                if len(cells) > 1 and finder.find(cell):
-                    # A label such as 3 can match a file 3.jpg, so a written extension counts for more.
-                    hits[separator, column] = hits.get((separator, column), 0) + 1 + is_image_name(cell)
-    if not hits:
-        raise UserError(
-            f"no row at the top of {file} holds a label and the path of an image below {finder.root}. "
-            "Give rows of image and label, and point --data_dir at the folder where the paths start."
-        )
-    return max(hits, key=hits.__getitem__)
+        rows = list(islice(_rows(text, separator), ROWS_TO_LOOK_AT))
+        if (first := _first_data_row(rows, names_image)) is None:
+            continue
+        width = max(len(row.cells) for row in rows[first:])
+        columns = [[row.cell(column) for row in rows[first:]] for column in range(width)]
+        found, written = (max(sum(map(test, cells)) for cells in columns) for test in (names_image, is_image_name))
+        # In `7;1,0` a comma leaves numbers too, but it does not part the header.
+        parts_header = first > 0 and len(rows[first - 1].cells) > 1
+        if 2 * max(found, written) >= len(rows) - first:
+            readings.append(((found, written, parts_header), separator, first))
+    return max(readings, key=lambda reading: reading[0])[1:] if readings else None
 
 
-def _label_column(header: list[str], rows: list[Row], taken: set[int | None], file: Path) -> int:
-    filled = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell} - taken)
-    if len(filled) == 1:
-        return filled[0]
-    if not filled:
-        raise UserError(f"{file} has no column left for the label. Check --group_column.")
-    named = [column for name in LABEL_COLUMNS for column in filled if header[column : column + 1] == [name]]
-    if not named:
-        longest = max(rows, key=lambda row: sum(map(bool, row.cells)))
-        raise UserError(
-            f"{file}, line {longest.line}: cannot tell which of {longest.cells} is the label. "
-            "Keep two columns, or add a header that calls one of them 'label'."
-        )
-    return named[0]
+def _are_columns(rows: list[_Row]) -> bool:
+    """Whether the words after the path, in a list that spaces part, are several columns. Else they are one name."""
+    if len({len(row.cells) for row in rows}) > 1:
+        return False
+    distinct = {tuple(row.cells[1:]) for row in rows}
+    columns = [set(cells) for cells in zip(*distinct, strict=True)]
+    vary_freely = len(distinct) > max(map(len, columns), default=0)
+    return vary_freely or any(all(map(is_number, cells)) or all(map(is_split_name, cells)) for cells in columns)
 
 
-def _plain_label(cell: str) -> str:
-    """Spreadsheets and NumPy write 3 as 3.0, 3,00, 03 or 3.0e+00."""
-    if re.fullmatch(r"[+-]?\d+([.,]\d+)?([eE][+-]\d\d)?", cell):
-        number = Decimal(cell.replace(",", "."))
-        if number == int(number):
-            return str(int(number))
-    return normal_name(" ".join(cell.split()))
+def _lacks_first_name(header: list[str], rows: list[_Row], names_image: NamesImage) -> bool:
+    """Whether a header that is one short starts at the second column, which its name for the images tells."""
+    if len(header) < 2 or any(len(row.cells) != len(header) + 1 for row in rows):
+        return False
+    named = [column for column, name in enumerate(header) if _is_header([name])]
+    after = [[row.cells[column + 1] for row in rows] for column in named]
+    return not named or any(mostly_images(cells, names_image) and not has_repeats(cells) for cells in after)
 
 
-def _header_words(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-
-
-def _group_column(header: list[str], wanted: str, width: int, file: Path) -> int:
-    (word,) = _header_words([wanted])
-    if word in header:
-        return header.index(word)
-    if wanted.isdigit() and 1 <= int(wanted) <= width:
-        return int(wanted) - 1
-    columns = f"Its header has {', '.join(header)}" if header else f"It has no header, and {width} columns"
-    raise UserError(f"{file} has no column {wanted!r} for --group_column. {columns}.")
-
-
-def _group_number(cell: str) -> int:
-    """0 for an image that belongs to no group."""
-    return 0 if NO_LABEL.fullmatch(cell) else digest_of(_plain_label(cell).casefold().encode())
-
-
-def _read_table(file: Path, root: Path, group_name: str | None) -> Listing:
-    from bs4.dammit import UnicodeDammit
-
-    text = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    if text is None or "\0" in text:
-        raise UserError(f"{file} is not a text table. Save it as CSV (UTF-8).")
-    text, finder = text.rstrip("\x1a"), _FileFinder(root)
-    separator, image_column = _image_column(text, finder, file)
-
-    def names_an_image(row: Row) -> bool:
-        return is_image_name(row.cell(image_column)) or bool(finder.find(row.cell(image_column)))
-
+def _text_table(file: Path, names_image: NamesImage, names_columns: bool, has_tags: bool) -> Table | None:
+    text = read_text(file)
+    if (reading := _separator(text, names_image)) is None:
+        return None
+    separator, first = reading
     rows = list(_rows(text, separator))
-    first = next(number for number, row in enumerate(rows) if names_an_image(row))
-    header = _header_words(rows[first - 1].cells) if first else []
-    # Tables that were joined repeat their header.
-    rows = [row for row in rows[first:] if is_image_name(row.cell(image_column)) or _header_words(row.cells) != header]
-    group_column = _group_column(header, group_name, len(rows[0].cells), file) if group_name else None
-    label_column = _label_column(header, rows, {image_column, group_column}, file)
-    has_boxes = header[label_column : label_column + 1] == [KAGGLE_COLUMN]
-
-    label_of: dict[str, str] = {}
-    group_of: dict[str, int] = {}
-    missing = []
-    for row in rows:
-        line, cell, label = row.line, row.cell(image_column), row.cell(label_column)
-        name = finder.find(cell)
-        if name is None and not is_image_name(cell):
-            raise UserError(f"{file}, line {line}: {cell!r} is no image below {root}. Mend or remove the row.")
-        if NO_LABEL.fullmatch(label):
-            raise UserError(f"{file}, line {line}: {cell} has no label ({label!r}). Give it one or remove the row.")
-        if THOUSANDS.fullmatch(label):
-            raise UserError(f"{file}, line {line}: the label {label!r} can be read in two ways. Write plain digits.")
-        if name is None:
-            missing.append(f"line {line}: {cell}")
-        label = _plain_label(label.split()[0] if has_boxes else label)
-        if label_of.setdefault(name or cell, label) != label:
-            earlier = label_of[name or cell]
-            raise UserError(f"{file}, line {line}: {cell} is both {earlier!r} and {label!r}. Keep one label.")
-        group = 0 if group_column is None else _group_number(row.cell(group_column))
-        if group_of.setdefault(name or cell, group) != group:
-            raise UserError(f"{file}, line {line}: {cell} is in two groups. Keep one.")
-    if too_many(len(missing), len(label_of)):
-        raise UserError(f"{len(missing)} images of {file} are not below {root} ({missing[0]}). Check --data_dir.")
-
-    classes = sorted_classes(label_of.values())
-    spelling: dict[str, str] = {}
-    for label in classes:
-        if (other := spelling.setdefault(label.casefold(), label)) != label:
-            raise UserError(f"{file} has both {other!r} and {label!r}. Spell them alike, or rename one class.")
-    number = {name: label for label, name in enumerate(classes)}
-    names = sorted(label_of)
-    labels = np.array([number[label_of[name]] for name in names], np.int32)
-    groups = np.array([group_of[name] for name in names], np.int64) if group_name else None
-    return Listing(names, labels, classes, [str(file), *(str(root / folder) for folder in finder.folders)], groups)
+    header, rows = rows[first - 1].cells if first else [], rows[first:]
+    rows = [row for row in rows if row.cells != header]  # Tables that were joined repeat their header.
+    if separator == " " and len(header) <= 2 and not names_columns:
+        if has_tags or len(header) == 2 or not _are_columns(rows):
+            rows = [_Row(line, [path, " ".join(words)] if words else [path]) for line, (path, *words) in rows]
+    width = max(len(row.cells) for row in rows)
+    if _lacks_first_name(header, rows, names_image):
+        header = ["", *header]  # R and others give the first column no name.
+    elif len(header) < min(2, width):
+        header = []  # It is a title.
+    width = max(width, len(header))
+    columns = [[row.cell(column) for row in rows] for column in range(width)]
+    lines = [row.line for row in rows]
+    return Table(file, header and header + [""] * (width - len(header)), columns, lambda row: f"line {lines[row]}")
 
 
-def read_list(file: Path, root: Path, group_column: str | None = None) -> Split:
-    """The images that `file` lists, with paths relative to `root`."""
-    if not os.access(file, os.R_OK) or not file.is_file():
-        raise UserError(f"cannot read the label list {file}. Check its path and rights.")
+def _json_records(file: Path) -> list[Any]:
+    text = read_text(file)
+    if text.lstrip().startswith("["):
+        return json.loads(text)
+    records = []
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except ValueError as error:
+            raise NotAList(f"{file}, line {number}: this is not JSON. Write one object on each line.") from error
+    return records
+
+
+def _parquet_records(file: Path) -> list[Any]:
+    import pyarrow.parquet
+
+    return pyarrow.parquet.ParquetFile(file).read(use_threads=False).to_pylist()
+
+
+def read_table(file: Path, names_image: NamesImage, names_columns: bool, has_tags: bool) -> Table | None:
+    """None for text in which no column names images. `names_columns` is whether a flag names one."""
+    suffix = file.suffix.lower()
     try:
-        return cached_split(root, f"list {file} {group_column}", lambda: _read_table(file, root, group_column))
+        if suffix not in (".json", ".jsonl", ".ndjson", ".parquet"):
+            return _text_table(file, names_image, names_columns, has_tags)
+        records = _parquet_records(file) if suffix == ".parquet" else _json_records(file)
     except csv.Error as error:
-        raise UserError(f"cannot read {file} as a table: {error}. Look for a quote that is not closed.") from error
+        raise NotAList(f"cannot read {file} as a table: {error}. Look for a quote that is not closed.") from error
+    except (ValueError, OSError) as error:
+        raise NotAList(f"cannot read {file} as a table: {first_line(error)}. Save it again, or as CSV.") from error
+    if not all(isinstance(record, dict) for record in records):
+        raise NotAList(f"{file} does not hold an object for each image. Write one on each line.")
+    cells = ({name: as_cell(value) for name, value in record.items()} for record in records)
+    return table_of_records(file, cells, lambda row: f"row {row + 1}")

@@ -16,6 +16,7 @@ from imtrain.data.pipeline.decode import Box, Unreadable, from_pillow, jpeg_layo
 from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.pipeline.tiles import TILED_HEADER, encode_tiled, open_tiled
+from imtrain.system.sizes import Size
 
 NOISE = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8)
 SCENE = Image.fromarray(NOISE).resize((150, 101), Image.Resampling.BICUBIC)
@@ -76,7 +77,7 @@ def test_exif_orientations(kind, orientation):
     wanted = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     assert wanted.size == ((152, 104) if orientation < 5 else (104, 152))
     assert np.abs(decoded(data) - np.asarray(wanted)).max() <= 1
-    reduced = resized_crop(open_bytes(data), Box(8, 16, 80, 80), 20, "bilinear")[..., :3]
+    reduced = resized_crop(open_bytes(data), Box(8, 16, 80, 80), Size(20, 20), "bilinear")[..., :3]
     assert np.abs(reduced - np.asarray(wanted.crop((16, 8, 96, 88)).resize((20, 20), 2), int)).mean() < 6
 
 
@@ -133,8 +134,8 @@ def test_joined_tiles_are_the_pixels_of_a_full_decode(size):
 @pytest.mark.parametrize("size", [(1, 1), (1, 30000), (30000, 2)])
 def test_extreme_shapes(size):
     picture = open_bytes(encoded(Image.new("RGB", size, (9, 99, 199)), "JPEG", quality=100))
-    view = Preprocessing(224, 224, 0.875, "resized", "bicubic", [], []).evaluation_view(picture, 224)
-    crop = resized_crop(picture, random_crop_box(random.Random(0), *size[::-1]), 224, "bilinear")
+    view = Preprocessing(224, 224, 0.875, "resized", "bicubic", [], []).evaluation_view(picture, Size(224, 224))
+    crop = resized_crop(picture, random_crop_box(random.Random(0), *size[::-1]), Size(224, 224), "bilinear")
     assert (
         view.shape == crop.shape == (224, 224, 4) and np.abs(np.stack([view, crop])[..., :3] - [9, 99, 199]).max() < 3
     )
@@ -209,3 +210,15 @@ def test_a_tiny_file_that_claims_a_huge_size_is_not_decoded(progressive):
     struct.pack_into(">HH", data, jpeg_layout(bytes(data)).frame + 5, 22000, 22000)
     with pytest.raises(Unreadable, match="cannot hold 22000x22000"):
         open_bytes(bytes(data)).region(Box(0, 0, 4, 4))
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_heic_is_read_and_turned_once(orientation):
+    import pillow_heif
+
+    (exif := Image.Exif())[0x0112] = orientation
+    heic = pillow_heif.from_bytes("RGB", SCENE.size, SCENE.convert("RGB").tobytes())
+    heic.save(file := io.BytesIO(), quality=95, exif=exif.tobytes())
+    picture = open_bytes(file.getvalue())
+    wanted = np.rot90(np.asarray(SCENE.convert("RGB"), int), -1 if orientation == 6 else 0)
+    assert np.abs(picture.region(whole(picture))[..., :3] - wanted).mean() < 4

@@ -15,6 +15,7 @@ from imtrain.data.pipeline.mixing import MixFlags, draw_mix, mix_targets, partne
 from imtrain.data.pipeline.normalising import Normaliser
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.pipeline.sampler import TrainingSampler, evaluation_requests
+from imtrain.system.sizes import Size
 
 VIEW = Preprocessing(24, 24, 0.875, "resized", "bilinear", [0.4, 0.5, 0.6], [0.2, 0.3, 0.25])
 
@@ -77,7 +78,7 @@ def test_real_crops_stay_within_a_grey_level_of_pillow(interpolation):
         top, left, height, width = box = random_crop_box(rng, picture.height, picture.width)
         wanted = Image.open(file).convert("RGB").crop((left, top, left + width, top + height))
         wanted = np.asarray(wanted.resize((224, 224), Image.Resampling[interpolation.upper()]), float)
-        errors.append(np.abs(resized_crop(picture, box, 224, interpolation)[..., :3] - wanted).mean())
+        errors.append(np.abs(resized_crop(picture, box, Size(224, 224), interpolation)[..., :3] - wanted).mean())
     assert len(errors) == 300 and np.mean(errors) < 1
 
 
@@ -85,7 +86,9 @@ def test_real_crops_stay_within_a_grey_level_of_pillow(interpolation):
 def test_the_evaluation_view_is_torchvisions(shape):
     pixels = np.random.default_rng(0).integers(256, size=(*shape, 4), dtype=np.uint8)
     wanted = transforms.CenterCrop(24)(transforms.Resize(27)(Image.fromarray(pixels[..., :3].copy())))
-    assert np.abs(VIEW.evaluation_view(ArrayPicture(pixels), 24)[..., :3] - np.asarray(wanted, int)).max() <= 1
+    assert (
+        np.abs(VIEW.evaluation_view(ArrayPicture(pixels), Size(24, 24))[..., :3] - np.asarray(wanted, int)).max() <= 1
+    )
 
 
 def test_normalising_and_erasing_agree_with_torchvision():
@@ -106,7 +109,7 @@ def test_mixed_targets_are_the_shares_of_the_pixels(count):
     labels = torch.arange(count) % 3
     pixels = (255 * torch.eye(4)[labels]).byte()[:, None, None].repeat(1, 12, 12, 1)  # Class c is pure channel c.
     for _ in range(60):
-        mix = draw_mix(rng, 12, MixFlags(True, 0.8, True, 1.0, 3))
+        mix = draw_mix(rng, Size(12, 12), MixFlags(True, 0.8, True, 1.0, 3))
         kinds.add(mix.box is None)
         targets = mix_targets(labels, mix, 3)
         torch.testing.assert_close(prepare(pixels, None, mix).mean((2, 3)), targets)
@@ -121,7 +124,7 @@ def test_repeats_of_an_image_are_not_mixed_with_each_other():
 
 def test_the_mixup_share_has_the_beta_distribution():
     rng, reference = random.Random(0), torch.distributions.Beta(0.2, 0.2)
-    shares = [draw_mix(rng, 8, MixFlags(True, 0.2, False, 1.0, 3)).share for _ in range(4000)]
+    shares = [draw_mix(rng, Size(8, 8), MixFlags(True, 0.2, False, 1.0, 3)).share for _ in range(4000)]
     assert (np.mean(shares), np.var(shares)) == pytest.approx(
         (reference.mean.item(), reference.variance.item()), abs=0.02
     )

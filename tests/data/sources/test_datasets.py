@@ -12,24 +12,13 @@ import unicodedata
 
 import numpy as np
 import pytest
-from helpers import COLOURS, ROOT, difference, execute, launch, make_images, refusal, tool, train
+from helpers import COLOURS, ROOT, contents, difference, execute, launch, load, make_images, refusal, tool, train
 from PIL import Image
 
-from global_utils import parse_cmd_options
 from imtrain.data.pipeline.decode import whole
-from imtrain.data.sources import folders, index
-from imtrain.data.sources.datasets import DataFlags, training_data
-from imtrain.data.sources.history import History
-from imtrain.data.sources.tables import read_list
+from imtrain.data.sources import folders, index, trees
+from imtrain.data.sources.trees import Tree
 from imtrain.system.errors import UserError
-
-
-def load(*args):
-    return training_data(parse_cmd_options(list(map(str, args))).record(DataFlags), History())
-
-
-def contents(split):
-    return {os.path.relpath(split.path(n), split.root): split.classes[split.labels[n]] for n in range(len(split))}
 
 
 def score(folder, run, data, *args):
@@ -119,61 +108,6 @@ def test_a_run_with_a_hold_out_is_scored_on_it_again_after_its_data_has_moved(ba
     assert score(tmp_path / "other", run, data / "val").result["count"] == 21
 
 
-ROWS = [("red/0.jpg", "10"), ("red/a b, é.jpg", "2"), ("blue/1.jpg", "10")]
-
-
-def table(line, head="", end="\n"):
-    return head + "".join(
-        line.format(path, label, win=path.replace("/", "\\"), id=path[:-4]) + end for path, label in ROWS
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        (table('"{}",{}'), "utf-8"),
-        (table('"{}",{}', "image,label\r\n", "\r\n"), "utf-8-sig"),
-        (table("{win};{1},0", "sep=;\r\nMy labels;\r\n;\r\nFile;Class\r\n", "\r\n") + ";\r\n", "cp1252"),
-        (table("{}\t{}", "Path\tKind\r\n", "\r\n"), "utf-16"),
-        (table("./{}   {}", "# a comment\n\n", "\r"), "utf-8"),
-        (table(' {1}.0 , "{0}"', "label, file\n"), "utf-8"),
-        (table('7,"{id}",{1},x', ",id,Label,note\n"), "utf-8"),
-        (table('"{}",{}.000e+00'), "utf-8"),
-        (table('"{}",{}').upper() * 2, "utf-8"),
-    ],
-)
-def test_lists_as_people_save_them(copy, text, encoding):
-    (copy / "train/red/1.jpg").rename(copy / "train/red/a b, é.jpg")
-    (copy / "list").write_bytes(text.encode(encoding))
-    split = read_list(copy / "list", copy / "train")
-    assert contents(split) == dict(ROWS) and split.classes == ["2", "10"]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("red/0.jpg,a\nred/1.jpg,\n", "line 2.*no label"),
-        ("red/0.jpg,a\nred/0.jpg,b\n", "line 2.*both"),
-        ("red/0.jpg,a,b\n", "which of"),
-        ("red/0.jpg,cat\nred/1.jpg,Cat\n", "both 'Cat' and 'cat'"),
-        ("red/0.jpg;1\nred/1.jpg;1.000\n", "line 2.*two ways"),
-        ("red/0.jpg,#REF!\n", "no label"),
-        ("0.jpg,a\n", "--data_dir"),
-        ("red/0.jpg,a\nTotal,1\n", "line 2.*no image"),
-        ("red/0.jpg,a\n" + "".join(f"gone{n}.jpg,a\n" for n in range(6)), "6 images.*line 2"),
-    ],
-)
-def test_a_list_that_is_wrong_or_ambiguous_is_refused(data, tmp_path, text, message):
-    (tmp_path / "list").write_text(text)
-    with pytest.raises(UserError, match=message):
-        read_list(tmp_path / "list", data / "train")
-
-
-def test_utf_8_is_never_taken_for_another_encoding(data, tmp_path):
-    (tmp_path / "list").write_bytes("red/0.jpg,痉赣儡樊\nred/1.jpg,dog\n".encode())
-    assert read_list(tmp_path / "list", data / "train").classes == ["dog", "痉赣儡樊"]
-
-
 def test_lists_train_the_model_of_the_folders(base, data, tmp_path):
     listed = {
         split: [f"{f.relative_to(data)} {f.parent.name}\n" for f in (data / split).glob("*/*")]
@@ -236,10 +170,10 @@ def test_the_index_is_kept_outside_the_data_and_follows_changes(copy, monkeypatc
         change()
         time.sleep(0.02)
         wanted = {str(file.relative_to(root)): file.relative_to(root).parts[0] for file in root.rglob("*.jpg")}
-        assert contents(folders.scan_class_folders(root)) == wanted
+        assert contents(folders.class_folders(Tree(root), root)) == wanted
         with monkeypatch.context() as patch:
-            patch.setattr(folders, "walk_images", None)  # A second scan would fail.
-            assert contents(folders.scan_class_folders(root)) == wanted
+            patch.setattr(trees, "walk_images", None)  # A second scan would fail.
+            assert contents(folders.class_folders(Tree(root), root)) == wanted
     assert sorted(copy.rglob("*")) == before
 
 

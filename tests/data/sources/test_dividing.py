@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import make_images
+from helpers import make_images, read_list
 from sklearn.model_selection import StratifiedGroupKFold
 
 from imtrain.data.pipeline.decode import Unreadable
@@ -15,7 +15,7 @@ from imtrain.data.sources import contents, folders, index
 from imtrain.data.sources.dividing import draw_parts, families
 from imtrain.data.sources.history import History
 from imtrain.data.sources.split import Contents, Split
-from imtrain.data.sources.tables import read_list
+from imtrain.data.sources.trees import Tree
 
 
 def pool(digests, labels, groups=None):
@@ -84,7 +84,7 @@ def folder(tmp_path, monkeypatch):
 
 def indexed(folder):
     time.sleep(0.02)
-    return contents.with_contents(folders.scan_class_folders(folder))
+    return contents.with_contents(folders.class_folders(Tree(folder), folder))
 
 
 def test_a_second_start_reads_no_image_and_a_later_one_only_what_has_changed(folder, monkeypatch):

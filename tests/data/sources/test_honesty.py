@@ -150,7 +150,7 @@ def test_groups_stay_on_one_side_also_when_they_grow(noise, tmp_path, out, share
         assert len({(group[path], side) for path, side in sides(out).items()}) == 23
         assert abs(run.result["count"] - len(group) / 4) <= 7 * epochs and len(sides(out)) == len(group)
         add_noise(noise, 160, epochs)
-    assert "Its header has patientid" in refusal(tmp_path / "other", *flags, "--group_column", "ward")
+    assert "It has Patient ID" in refusal(tmp_path / "other", *flags, "--group_column", "ward")
 
 
 def test_a_group_with_a_given_validation_image_is_left_out_of_training(noise, tmp_path, out):

@@ -1,0 +1,156 @@
+"""The labelled images that a table lists."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from imtrain.data.pipeline.unreadable import too_many
+from imtrain.data.sources.columns import Columns, NoLabels, choose_columns, image_column, read_splits
+from imtrain.data.sources.finding import ImageFinder
+from imtrain.data.sources.flags import COLUMN_FLAGS, SourceFlags
+from imtrain.data.sources.index import Listing
+from imtrain.data.sources.labels import (
+    Tags,
+    find_classes,
+    number_labels,
+    plain_label,
+    read_groups,
+    read_tags,
+    switch_classes,
+)
+from imtrain.data.sources.split import Split
+from imtrain.data.sources.split_names import SPLITS, split_of
+from imtrain.data.sources.tables import NotAList, Table, mostly_images, read_table
+from imtrain.data.sources.trees import Tree, is_image_name
+from imtrain.system.errors import UserError, some_of
+
+
+class _Image(NamedTuple):
+    tags: Tags
+    group: int
+    split: str
+
+
+def labelled_rows(
+    table: Table, columns: Columns, names: list[str | None], tags: list[Tags], flags: SourceFlags, split: str
+) -> Listing:
+    """`names` has each row's image, or None for a row to pass over. `split` is for a table without that column."""
+    splits = [split] * len(names) if columns.split is None else read_splits(table, columns.split)
+    groups = [0] * len(names) if columns.group is None else read_groups(table.columns[columns.group])
+    labelled = {own for own, own_tags in zip(splits, tags, strict=True) if own_tags}
+    if not labelled:
+        raise NoLabels(f"{table.file} holds no labels. Check --label_column, or give a table that has them.")
+
+    images: dict[str, _Image] = {}
+    for row, (name, image) in enumerate(zip(names, map(_Image, tags, groups, splits), strict=True)):
+        if name is None or (image.split == "test" and "test" not in labelled):  # As in a competition.
+            continue
+        if not image.tags and not flags.multi_label:
+            raise table.error(row, f"{name} has no label. Give it one or remove the row.")
+        if (earlier := images.setdefault(name, image)) == image:
+            continue
+        if earlier.split != image.split or earlier.group != image.group:
+            raise table.error(
+                row, f"{name} is in two {'groups' if earlier.split == image.split else 'splits'}. Keep one."
+            )
+        if not flags.multi_label:
+            both = f"{earlier.tags[0]!r} and {image.tags[0]!r}"
+            raise table.error(row, f"{name} is both {both}. Keep one label, or give --multi_label.")
+        images[name] = image._replace(tags=tuple(sorted({*earlier.tags, *image.tags})))
+
+    if not images:
+        raise UserError(f"no image of {table.file} is left. Check --exclude.")
+    order = sorted(images)
+    rows = [images[name].tags for name in order]
+    declared = [tuple(switch_classes(table, columns.labels))] if len(columns.labels) > 1 else []
+    classes = find_classes([*rows, *declared], table)
+    arrays = {"splits": np.array([SPLITS.index(images[name].split) for name in order], np.int8)}
+    if columns.group is not None:
+        arrays["groups"] = np.array([images[name].group for name in order], np.int64)
+    note = f"Columns of {table.file.name}: {columns.describe(table)}"
+    return Listing(
+        order, number_labels(rows, classes, flags.multi_label), classes, [], arrays, (note,), flags.multi_label
+    )
+
+
+def _missing_message(table: Table, column: int, rows: list[int], finder: ImageFinder) -> str:
+    first = f"{table.place(rows[0])}: {table.columns[column][rows[0]]}"
+    return f"{len(rows):,} images of {table.file} are not below {finder.root} ({first}). Check --data_dir."
+
+
+def _find_files(table: Table, columns: Columns, finder: ImageFinder, split: str) -> tuple[list[str | None], list[int]]:
+    """Each row's file, or None if it is excluded, and the rows whose file is missing."""
+    assert columns.image is not None
+    cells, folder = table.columns[columns.image], os.path.relpath(table.file.parent, finder.root)
+    stated = split_of(table.file.stem) or (split_of(table.file.parent.name) if folder[0] != "." else None)
+    splits = [stated or split] * len(cells) if stated or columns.split is None else read_splits(table, columns.split)
+    names: list[str | None] = []
+    missing = []
+    for row, cell in enumerate(map(str, cells)):
+        found = finder.find(cell, folder, splits[row], keeps_to_split=stated is not None)
+        if len(found) > 1:
+            remedy = (
+                f"Say where the paths start with --{split}_dir, leave some out with --exclude, or write more of them."
+            )
+            raise table.error(row, f"{cell} may be {' or '.join(found[:3])}. {remedy}")
+        if not cell:
+            raise table.error(row, "no image is named. Mend or remove the row.")
+        name = found[0] if found else cell
+        names.append(None if finder.is_excluded(name) else name)
+        missing += [row] if names[-1] and not found else []
+    if too_many(len(missing), len(names)):
+        raise UserError(_missing_message(table, columns.image, missing, finder))
+    return names, missing
+
+
+def _folders_as_labels(table: Table, names: list[str | None]) -> list[Tags]:
+    folders = [os.path.basename(os.path.dirname(name or "")) for name in names]
+    tags = {folder: (plain_label(folder),) if folder else () for folder in set(folders)}
+    if len(tags.keys() - {""}) < 2 or all(map(split_of, tags.keys() - {""})):
+        raise NoLabels(f"{table.file} has no column of labels, and its images are not in class folders. Add one.")
+    return [tags[folder] for folder in folders]
+
+
+def list_table(file: Path, finder: ImageFinder, flags: SourceFlags, split: str) -> Listing:
+    folder = os.path.relpath(file.parent, finder.root)
+
+    def names_image(cell: str) -> bool:
+        return bool(finder.find(cell, folder))
+
+    table = read_table(file, names_image, any(getattr(flags, name) for name in COLUMN_FLAGS), flags.multi_label)
+    if table is None or (image := image_column(table, flags, names_image)) is None:
+        known = f" Its columns are {some_of(table.header, 12)}." if table else ""
+        raise NotAList(
+            f"no column of {file} names images that lie below {finder.root}.{known} "
+            "Point --data_dir at the folder that holds them."
+        )
+    if not mostly_images(cells := table.columns[image], names_image):
+        absent = [row for row, cell in enumerate(cells) if not names_image(str(cell))]
+        raise NotAList(_missing_message(table, image, absent, finder))
+    columns = choose_columns(table, flags, image)
+    names, missing = _find_files(table, columns, finder, split)
+    tags = read_tags(table, columns.labels, flags) if columns.labels else _folders_as_labels(table, names)
+    if missing:  # A line such as `Total,60` must not add a class.
+        with_file = Counter(name for each in tags for name in each) - Counter(n for row in missing for n in tags[row])
+        for row in missing:
+            if not is_image_name(names[row] or "") and not all(with_file[name] for name in tags[row]):
+                raise table.error(row, f"{names[row]!r} is no image below {finder.root}. Mend or remove the row.")
+    return labelled_rows(table, columns, names, tags, flags, split)._replace(sources=[str(file), *finder.visited])
+
+
+def parts_of(whole: Split, numbers: np.ndarray) -> dict[str, Split]:
+    """By each image's place in SPLITS."""
+    present = np.unique(numbers).tolist()
+    return {SPLITS[n]: whole.part(numbers == n, SPLITS[n]) if len(present) > 1 else whole for n in present}
+
+
+def read_list(file: Path, tree: Tree, root: Path, flags: SourceFlags, split: str) -> dict[str, Split]:
+    """The splits that the table holds. Without a column for that, it is `split`. Its images lie below `root`."""
+    if not file.is_file():
+        raise UserError(f"there is no table {file}. Check its path.")
+    kind = f"list {file} {split} {flags.reading}"
+    indexed = tree.index(root, kind, lambda: list_table(file, ImageFinder(tree, root), flags, split))
+    return parts_of(tree.split(root, indexed), indexed.arrays["splits"])

@@ -1,0 +1,210 @@
+"""Tell which folders are splits, which are classes, and which only wrap others. Where that is open, ask."""
+
+import re
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+from imtrain.data.sources.columns import NoLabels
+from imtrain.data.sources.finding import ImageFinder
+from imtrain.data.sources.flags import SourceFlags
+from imtrain.data.sources.folders import PLAIN_FOLDERS, check_one_reading, class_folders, classes_of
+from imtrain.data.sources.index import Listing
+from imtrain.data.sources.lists import list_table, read_list
+from imtrain.data.sources.source import Reader
+from imtrain.data.sources.split import Split, class_key
+from imtrain.data.sources.split_names import SPLITS, is_split_name, split_of
+from imtrain.data.sources.tables import NotAList
+from imtrain.data.sources.trees import TABLE_SUFFIXES, Tree
+from imtrain.system.errors import UserError, some_of
+
+KAGGLE_LABELS, KAGGLE_DEPTH = "LOC_val_solution.csv", 4  # Of ILSVRC/Data/CLS-LOC/val.
+OWN_TABLE = "metadata"  # Hugging Face's name for the table inside a split's folder.
+PLACEHOLDERS = re.compile(r"sample|submission", re.IGNORECASE)
+TABLES_TO_TRY = 10
+
+
+def step_in(tree: Tree, folder: Path, classes: Collection[str] = ()) -> Path:
+    """Through the lone folders that unpacking leaves, to one that holds several."""
+    inner = folder
+    while len(children := tree.image_folders(inner, 2)) == 1 and class_key(children[0]) not in classes:
+        if folder == tree.root and is_split_name(children[0]):
+            break
+        inner /= children[0]
+    return inner if children else folder
+
+
+def _tables_from(tree: Tree, folder: Path) -> list[Path]:
+    """Those in the folder and above it, up to the data folder."""
+    folders = [each for each in (folder, *folder.parents) if each.is_relative_to(tree.root)]
+    tables = [
+        file for each in folders for file in tree.files(each, TABLE_SUFFIXES) if not PLACEHOLDERS.search(file.name)
+    ]
+    return sorted(tables, key=lambda file: file.suffix == ".txt")
+
+
+def _without_labels(tree: Tree, folder: Path, split: str) -> Split:
+    if not tree.holds_images(folder):
+        raise UserError(f"there are no images in {folder}. Point --data_dir at a folder of class folders.")
+    tables = [file.name for file in _tables_from(tree, folder) if split_of(file.stem) in (split, None)]
+    such_as = f" ({some_of(tables, 3)}?)" if tables else ""
+    raise UserError(
+        f"{folder} holds images but no class folders. Give a table of image and label with --{split}_list{such_as}, "
+        "or put each image into a folder named after its class."
+    )
+
+
+def named_classes(tree: Tree, folder: Path, split: str) -> Split:
+    """The folders in it are the classes."""
+    inner = step_in(tree, folder)
+    return class_folders(tree, inner) if tree.image_folders(inner, 1) else _without_labels(tree, folder, split)
+
+
+class Layout:
+    """The splits in the data folder, but for those that `flags` name."""
+
+    def __init__(self, tree: Tree, flags: SourceFlags) -> None:
+        self.tree, self.flags = tree, flags
+        self.top = step_in(tree, tree.root)
+        self.classes: list[str] | None = None
+        """Of the training split, if it is class folders."""
+        self.train_folder: Path | None = None
+        self.uses_table = False
+        self.by_split = self._split_folders()
+        self.has_folders = bool(self.by_split or len(tree.image_folders(self.top, 2)) == 2)
+
+    def _has_subfolders(self, folder: Path) -> bool:
+        return bool(self.tree.image_folders(folder, 1))
+
+    def _split_folders(self) -> dict[str, list[Path]]:
+        """`train`, `bullet_train` and `test_tube` are classes if they hold loose images among other folders."""
+        tree, top = self.tree, self.top
+        named = {top / n: split for n in tree.subfolders(top) if (split := split_of(n)) and tree.holds_images(top / n)}
+        named |= {folder: "train" for folder in named if str(folder) == self.flags.train_dir}
+        plain = {folder: split for folder, split in named.items() if is_split_name(folder.name)}
+        has_others = len(tree.image_folders(top, len(named) + 1)) > len(named)
+        are_splits = (
+            any(map(self._has_subfolders, plain))
+            or ("train" in plain.values() and len(set(plain.values())) > 1)
+            or len({split for folder, split in named.items() if self._has_subfolders(folder)}) > 1
+            or (not has_others and (len(named) == 1 or len(set(named.values())) > 1))
+        )
+        found = {split: [folder for folder in named if named[folder] == split] for split in SPLITS}
+        return {split: folders for split, folders in found.items() if folders and are_splits}
+
+    def _class_root(self, folder: Path) -> Path | None:
+        """Where a split's class folders are. A lone folder such as test/images or test/unknown is no class."""
+        keys = set(map(class_key, self.classes or []))
+        inner = step_in(self.tree, folder, keys)
+        children = self.tree.image_folders(inner, 2)
+        if len(children) == 1 and class_key(children[0]) not in keys:
+            return (
+                None if keys or children[0].lower() in (*PLAIN_FOLDERS, "unknown") or split_of(children[0]) else inner
+            )
+        return inner if children else None
+
+    def _unnamed_tables(self, folder: Path) -> list[Path]:
+        return [file for file in _tables_from(self.tree, folder) if str(file) not in map(self.flags.list_of, SPLITS)]
+
+    def _check_tables_agree(self, listing: Listing, root: Path) -> None:
+        tables = self._unnamed_tables(root)[:TABLES_TO_TRY]
+        listing.sources.extend(map(str, (self.tree.root, *tables)))
+        finder = ImageFinder(self.tree, root) if tables else None
+        for file in tables:
+            assert finder is not None
+            try:
+                listed = list_table(file, finder, SourceFlags(), "train")
+            except (NotAList, NoLabels):
+                continue
+            except UserError:
+                agrees = False
+            else:
+                pairs = {
+                    (name.partition("/")[0], label) for name, label in zip(listed.names, listed.labels, strict=True)
+                }
+                is_one_split = not listed.arrays["splits"].any() and split_of(file.stem) in ("train", None)
+                agrees = is_one_split and all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+            if not agrees:
+                raise UserError(
+                    f"{file} lists these images, so their folders may not be the classes. "
+                    f"Give it as --train_list. To go by the folders, give {root} as --train_dir."
+                )
+
+    def _found_classes(self, root: Path, split: str) -> Split:
+        def check(listing: Listing) -> None:
+            if not self.by_split:
+                self._check_tables_agree(listing, root)
+            if split == "train":
+                check_one_reading(listing.names, root)
+
+        return class_folders(self.tree, root, check, f" found {split} {list(map(self.flags.list_of, SPLITS))}")
+
+    def _labelled_by(self, file: Path, folder: Path, split: str) -> Reader:
+        self.uses_table = True
+        return lambda: next(iter(read_list(file, self.tree, folder, self.flags, split).values()))
+
+    def _has_labels(self, file: Path, folder: Path, split: str) -> bool:
+        try:
+            return bool(read_list(file, self.tree, folder, self.flags, split))
+        except NoLabels:
+            return False
+        except UserError:  # A competition's test.csv holds all kinds of columns.
+            return split == "val" or file.parent == folder
+
+    def _loose_images(self, folder: Path, split: str) -> Reader | None:
+        """Only a table with a conventional name is taken unasked. None for images that have no labels."""
+        tables = self._unnamed_tables(folder)
+        own = [file for file in tables if file.parent == folder and file.stem.lower() == OWN_TABLE]
+        own += [
+            file
+            for above in folder.parents[:KAGGLE_DEPTH]
+            if split == "val" and (file := above / KAGGLE_LABELS).exists()
+        ]
+        if own and (split == "train" or self._has_labels(own[0], folder, split)):
+            return self._labelled_by(own[0], folder, split)
+        tables = [file for file in tables if file.parent == folder or split_of(file.stem) == split][:TABLES_TO_TRY]
+        if split != "train" and (found := [file for file in tables if self._has_labels(file, folder, split)]):
+            raise UserError(
+                f"{found[0]} may hold the labels of {folder}. Give it as --{split}_list, "
+                f"or leave the folder out with --exclude '{folder.relative_to(self.tree.root)}'."
+            )
+        is_needed = split == "train" or (split == "val" and not self.flags.train_list) or len(self.by_split) == 1
+        return partial(_without_labels, self.tree, folder, split) if is_needed and not self.flags.train_list else None
+
+    def _reader(self, split: str) -> Reader | None:
+        roots = {folder: self._class_root(folder) for folder in self.by_split[split]}
+        labelled = [root for root in roots.values() if root]
+        if len(labelled) > 1:
+            names = " and ".join(folder.name for folder, root in roots.items() if root)
+            raise UserError(f"{self.top} holds both {names}. Say which is meant with --{split}_dir.")
+        if not labelled:
+            return self._loose_images(min(roots, key=lambda folder: len(folder.name)), split)
+        if split == "train":
+            self.take_classes_from(labelled[0])
+        return partial(self._found_classes, labelled[0], split)
+
+    def take_classes_from(self, folder: Path) -> None:
+        self.train_folder, self.classes = folder, classes_of(self.tree.subfolders(folder))
+
+    def _refuse_unnamed_splits(self) -> None:
+        keys = set(map(class_key, self.classes or []))
+        taken = [folder for folders in self.by_split.values() for folder in folders]
+        for folder in (self.top / name for name in self.tree.subfolders(self.top)):
+            is_taken = folder in taken or (self.train_folder and self.train_folder.is_relative_to(folder))
+            if not is_taken and keys & set(map(class_key, self.tree.image_folders(step_in(self.tree, folder, keys)))):
+                raise UserError(
+                    f"{folder} holds the training split's classes, so it looks like a split. Give it as --val_dir or "
+                    f"--test_dir, or leave it out with --exclude '{folder.relative_to(self.tree.root)}'."
+                )
+
+    def readers(self, named: Collection[str]) -> dict[str, Reader]:
+        if not self.by_split and "train" not in named:
+            if self._has_subfolders(self.top):
+                self.take_classes_from(self.top)
+                return {"train": partial(self._found_classes, self.top, "train")}
+            found = {} if named else {"train": self._loose_images(self.top, "train")}
+        else:
+            found = {split: self._reader(split) for split in self.by_split if split not in named}
+            if self.classes and not {"train", "val"} <= set(named):
+                self._refuse_unnamed_splits()
+        return {split: reader for split, reader in found.items() if reader}
