@@ -53,8 +53,9 @@ def timm_epoch(data: str, policy: str) -> Epoch:
     import torch
     from PIL import Image
 
+    reader = "wds/" if Path(data, "_info.json").exists() else ""
     loader = timm.data.create_loader(
-        timm.data.create_dataset("", data, "train", is_training=True),
+        timm.data.create_dataset(reader, data, "train", is_training=True, batch_size=BATCH),
         (3, SIZE, SIZE),
         BATCH,
         is_training=True,

@@ -30,7 +30,7 @@ MIN_BATCH_PER_RANK = 8  # For batch norm.
 EPOCHS = 7
 # AdamW's peak rate. Batch norm makes a layer indifferent to the scale of its weights, so there it is a share of them.
 RATE_PER_WEIGHT, RATE_WITHOUT_BATCH_NORM, HEAD_RATE = 0.025, 2e-4, 8e-3
-SGD_RATE = 0.005
+SGD_RATE, TAG_RATE = 0.005, 0.004
 
 
 def fine_tunes(opt: Options, resumed: Checkpoint | None) -> bool:
@@ -55,10 +55,20 @@ def kept_from(resumed: Checkpoint, opt: Options) -> dict[str, Any]:
     return _open(opt, {name: resumed.options[name] for name in RECIPE_OPTIONS if name in resumed.options})
 
 
+def _may_choose_adamw(opt: Options) -> bool:
+    return not set(SGD_FLAGS) & set(opt.given) and not (opt.apex and opt.apex_opt_level == "O3")
+
+
+def chosen_for_tags(opt: Options) -> dict[str, Any]:
+    """From scratch. The loss is a mean over the classes, whose small gradients leave SGD's default rate far too low."""
+    is_open = opt.multi_label and _may_choose_adamw(opt) and "optimizer" not in opt.given and not opt.evaluate_only
+    return _open(opt, {"optimizer": "adamw", "lr": TAG_RATE, "weight_decay": 0.01}) if is_open else {}
+
+
 def chosen_for_data(opt: Options, data: Data, crop: str, ranks: int) -> dict[str, Any]:
     images, val_images, classes = len(data.train), len(data.val), len(data.classes)
     values: dict[str, Any] = {}
-    if not set(SGD_FLAGS) & set(opt.given) and not (opt.apex and opt.apex_opt_level == "O3"):
+    if _may_choose_adamw(opt):
         values["optimizer"] = "adamw"
     if "adamw" == (opt.optimizer if "optimizer" in opt.given else values.get("optimizer")):
         values["weight_decay"] = 0.01

@@ -22,6 +22,7 @@ COUNTERPARTS = {
     **dict.fromkeys(["--log_wandb", "--wandb_project"], "--wandb"),
     "-b": "--batch_size_per_gpu",
     "--model": "--arch",
+    "--class_map": "--classes",
     "--weights": "--pretrained",
     "--opt": "--optimizer",
     "--lr_base": "--lr_per_256",

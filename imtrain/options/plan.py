@@ -115,7 +115,7 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     if not (opt.evaluate_only or start.resumes):
         preprocessing = fitted_if_long(preprocessing, opt, data.train)
 
-    chosen = {}
+    chosen = fine_tuning.chosen_for_tags(opt)
     if opt.recipe == "finetune" and start.resumed:
         chosen = fine_tuning.kept_from(start.resumed, opt)
     elif opt.recipe == "finetune":

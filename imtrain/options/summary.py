@@ -49,7 +49,8 @@ def log_training(plan: Plan, model: nn.Module) -> None:
     of_them = f" ({frozen / 1e6:.2f} M frozen)" if frozen else ""
     log.info("Model: %s, %.2f M weights%s, %s px", opt.arch, weights / 1e6, of_them, plan.preprocessing.size)
     if plan.chosen:
-        log.info("Chosen for fine-tuning: %s", as_flags(plan.chosen_values()))
+        purpose = "fine-tuning" if opt.recipe == "finetune" else "several labels"
+        log.info("Chosen for %s: %s", purpose, as_flags(plan.chosen_values()))
     count = opt.epochs - opt.start_epoch
     epochs = "1 epoch" if count == 1 else f"{count} epochs"
     batch = f"effective batch {batching.effective_batch} ({batching.micro_batch} at a time on each rank)"

@@ -187,3 +187,10 @@ def test_onnx_takes_bytes_and_gives_each_tags_probability(folds, tagged, tmp_pat
 def test_tags_are_not_taken_for_classes_unasked(tagged):
     with pytest.raises(imtrain.UserError, match="--multi_label"):
         load("--data_dir", tagged, "--train_list", "train.csv")
+
+
+def test_from_scratch_the_optimizer_is_adamw_unless_a_rate_is_given(tagged, tmp_path):
+    flags = ["--data_dir", tagged, "--train_list", "train.csv", "--multi_label", "--arch", NET, "--epochs", 1]
+    flags += ["--input_image_size", 8]
+    assert "Chosen for several labels: --optimizer adamw --lr 0.004" in train(tmp_path / "a", *flags).output
+    assert train(tmp_path / "b", *flags, "--lr", 0.5).options["optimizer"] == "sgd"

@@ -1,6 +1,7 @@
 """From a table's cells to classes: one name, tags in a cell, or columns of 0 and 1."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
@@ -147,7 +148,7 @@ def find_classes(rows: Iterable[Tags], table: Table) -> list[str]:
     classes = sorted_classes(name for tags in set(rows) for name in tags)
     spelling: dict[str, str] = {}
     for name in classes:
-        if (other := spelling.setdefault(name.casefold(), name)) != name:
+        if (other := spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
             raise UserError(f"{table.file} has both {other!r} and {name!r}. Spell them alike, or rename one class.")
     return classes
 

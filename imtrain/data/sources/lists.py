@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imtrain.data.pipeline.unreadable import too_many
-from imtrain.data.sources.columns import Columns, NoLabels, choose_columns, image_column, read_splits
+from imtrain.data.sources.columns import Columns, NoLabels, choose_columns, image_column, is_label_header, read_splits
 from imtrain.data.sources.finding import ImageFinder
 from imtrain.data.sources.flags import COLUMN_FLAGS, SourceFlags
 from imtrain.data.sources.index import Listing
@@ -109,6 +109,8 @@ def _find_files(table: Table, columns: Columns, finder: ImageFinder, split: str)
 def _folders_as_labels(table: Table, names: list[str | None]) -> list[Tags]:
     folders = [os.path.basename(os.path.dirname(name or "")) for name in names]
     tags = {folder: (plain_label(folder),) if folder else () for folder in set(folders)}
+    if any(is_label_header(table.word(column)) for column in range(len(table.columns))):
+        raise NoLabels(f"the column of labels in {table.file} is empty. Fill it in.")
     if len(tags.keys() - {""}) < 2 or all(map(split_of, tags.keys() - {""})):
         raise NoLabels(f"{table.file} has no column of labels, and its images are not in class folders. Add one.")
     return [tags[folder] for folder in folders]
@@ -122,7 +124,7 @@ def list_table(file: Path, finder: ImageFinder, flags: SourceFlags, split: str) 
 
     table = read_table(file, names_image, any(getattr(flags, name) for name in COLUMN_FLAGS), flags.multi_label)
     if table is None or (image := image_column(table, flags, names_image)) is None:
-        known = f" Its columns are {some_of(table.header, 12)}." if table else ""
+        known = f" Its columns are {some_of(table.header, 12)}." if table and table.header else ""
         raise NotAList(
             f"no column of {file} names images that lie below {finder.root}.{known} "
             "Point --data_dir at the folder that holds them."

@@ -116,7 +116,7 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
                 cells[start:end] = [" ".join(cells[start:end])]
         while cells and not cells[-1]:
             cells.pop()
-        if cells and not cells[0].startswith("# "):
+        if cells and not cells[0].startswith(("# ", "```")):
             yield _Row(reader.line_num, cells)
 
 
@@ -167,6 +167,12 @@ def _are_columns(rows: list[_Row]) -> bool:
     return vary_freely or any(all(map(is_number, cells)) or all(map(is_split_name, cells)) for cells in columns)
 
 
+def _header(above: list[list[str]]) -> list[str]:
+    """Titles may stand before it, and a row of units after it."""
+    named = [cells for cells in above if _is_header(cells) and len(cells) >= len(above[-1])]
+    return (named or above or [[]])[-1]
+
+
 def _lacks_first_name(header: list[str], rows: list[_Row], names_image: NamesImage) -> bool:
     """Whether a header that is one short starts at the second column, which its name for the images tells."""
     if len(header) < 2 or any(len(row.cells) != len(header) + 1 for row in rows):
@@ -182,7 +188,7 @@ def _text_table(file: Path, names_image: NamesImage, names_columns: bool, has_ta
         return None
     separator, first = reading
     rows = list(_rows(text, separator))
-    header, rows = rows[first - 1].cells if first else [], rows[first:]
+    header, rows = _header([row.cells for row in rows[:first]]), rows[first:]
     rows = [row for row in rows if row.cells != header]  # Tables that were joined repeat their header.
     if separator == " " and len(header) <= 2 and not names_columns:
         if has_tags or len(header) == 2 or not _are_columns(rows):

@@ -38,6 +38,7 @@ def table(line, head="", end="\n"):
         (table(' {1}.0 , "{0}"', "label, file\n"), "utf-8"),
         (table('7,"{id}",{1},x', ",id,Label,note\n"), "utf-8"),
         (table('"{}",{}.000e+00'), "utf-8"),
+        (table('"{}",{},x', "Images\nfile,label,note\n-,-,-\n"), "utf-8"),
         (table('"{}",{}').upper() * 2, "utf-8"),
     ],
 )
