@@ -23,7 +23,7 @@ POLICIES = {
 }
 
 Epoch = Callable[[], int]
-HELD = contextlib.ExitStack()  # A loader stays open until its process ends.
+HELD = contextlib.ExitStack()  # A loader stays open until it has been measured.
 
 
 def imtrain_epoch(data: str, policy: str) -> Epoch:
@@ -100,6 +100,7 @@ def measure(loader: str, data: str, policy: str) -> None:
     epoch()
     before = cpu_seconds()
     print(epoch() / (cpu_seconds() - before))
+    HELD.close()
 
 
 def child(python: str, *arguments: object) -> float:
