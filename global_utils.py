@@ -279,7 +279,6 @@ NEEDS = [
     needs_no_flag("independent_training", "sync_bn", "fp16_allreduce"),
     needs_no_flag("no_data_augment", "auto_augment", "rand_augment", "trivial_augment", "color_jitter", "random_erase"),
     needs_no_flag("no_data_augment", "crop_scale", "crop_ratio", "vflip", "rotate"),
-    needs_no_flag("sync_bn", "grad_checkpointing"),  # The recomputation would use each rank's own statistics.
     Need(["crop_scale", "crop_ratio", "crop_mode"], ["crop"],
          lambda opt: opt.crop in ("auto", "resized"), "--crop resized"),
     Need(["bce_target_thresh"], ["bce_loss", "multi_label"], lambda opt: opt.bce_loss or opt.multi_label, "--bce_loss"),

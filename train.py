@@ -26,6 +26,8 @@ from imtrain.cluster.connecting import ClusterFlags, connected
 from imtrain.cluster.interface import Cluster, Replica
 from imtrain.cluster.stopping import StopSignal
 from imtrain.cluster.sync_bn import synced_batch_norm
+from imtrain.cluster.voting import UpdateVote
+from imtrain.cluster.waiting import Pace, slow_rank, waiting_share
 from imtrain.data.pipeline.feed import Feed
 from imtrain.data.pipeline.sampler import TrainingSampler
 from imtrain.models import stages
@@ -104,13 +106,14 @@ class Training:
             tracker.log(step, values)
 
 
-def train_one_epoch(run: Run, training: Training) -> None:
+def train_one_epoch(run: Run, training: Training) -> Pace:
     """Train from `progress.position` to the end of the epoch. Nothing in the step waits for the device."""
     opt, cluster, precision, progress = run.opt, run.cluster, run.plan.precision, training.progress
     size = global_utils.training_size(opt, progress.epoch)
     updates = training.sampler.updates(progress.epoch, progress.position)
     batches = run.feed.training(updates, global_utils.loaded_size(opt, size), progress.epoch)
-    clock = EpochClock(progress, run.feed.loader)
+    clock = EpochClock(progress, run.feed.loader, cluster)
+    vote = UpdateVote(cluster, lambda: own_wishes(run, training))
     training.meter.begin_epoch()
     training.objective.train()
 
@@ -120,14 +123,16 @@ def train_one_epoch(run: Run, training: Training) -> None:
         for number, request in enumerate(update.batches):
             images, targets, labels = next(batches)
             counted = request.counted  # Any images after these only fill a short batch up.
-            with training.replica.batch(number, len(update.batches)):
-                with precision.autocast(), synced_batch_norm(cluster, opt.sync_bn):
+            with training.replica.batch(number, len(update.batches)), synced_batch_norm(cluster, opt.sync_bn):
+                with precision.autocast():
                     outcome = training.replica.module(images.to(precision.input_type), targets, size)
+                if request is update.batches[-1]:
+                    vote.send_ahead()
                 # The ranks' gradients are averaged, so this makes the mean over the update's images, however few.
                 loss = outcome.loss[:counted].sum() * (cluster.size / update.samples)
-                training.updater.scaled(loss).backward()
+                training.replica.backward(training.updater.scaled(loss))
             measured.append((outcome.means(labels, counted), counted))
-        due = confer(run, training, before)
+        due = confer(run, training, vote, before)
 
         progress.lr = training.scheduler.get_lr()
         # A few leftover images would otherwise move the weights as far as a whole batch does.
@@ -142,6 +147,7 @@ def train_one_epoch(run: Run, training: Training) -> None:
         progress.position += update.samples
         progress.updates += 1
         after_update(run, training, due, clock, is_last=update is updates[-1])
+    return clock.pace()
 
 
 class Due(NamedTuple):
@@ -149,10 +155,15 @@ class Due(NamedTuple):
     refresh: bool
 
 
-def confer(run: Run, training: Training, before: Snapshot) -> Due:
-    """The ranks' one vote in an update. It comes before the weights change, in case a rank has had no data."""
+def own_wishes(run: Run, training: Training) -> tuple[bool, ...]:
+    """To stop, to save, to refresh the progress bar, and to tell of trouble with the data."""
     is_overdue = training.saver.minutes_unsaved() > run.opt.save_minutes
-    saves, refreshes, has_news = run.stop.vote(run.cluster, is_overdue, training.meter.is_stale(), run.feed.has_news)
+    return run.stop.is_wanted(run.cluster), is_overdue, training.meter.is_stale(), run.feed.has_news
+
+
+def confer(run: Run, training: Training, vote: UpdateVote, before: Snapshot) -> Due:
+    """The ranks' one vote in an update. It is read before the weights change, in case a rank has had no data."""
+    run.stop.agreed, saves, refreshes, has_news = vote.read()
     try:
         if has_news:
             run.feed.share_news(run.stop.agreed)
@@ -191,15 +202,9 @@ def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None =
         scored.append((ema.module, Precision(over_fp32_weights(precision.name), precision.device)))
     tables = [OutputTable(split, run.cluster.device, utils.accuracy) for _ in scored]
 
-    for batch in run.feed.validation(name):
+    for batch in run.feed.validation(name, run.stop):
         for (module, own_precision), table in zip(scored, tables, strict=True):
-            if len(batch.indices):
-                table.add(batch.indices, batch.labels, own_precision.logits(module, batch.images))
-        (has_news,) = run.stop.vote(run.cluster, run.feed.has_news)
-        if has_news:
-            run.feed.share_news(run.stop.agreed)
-        if run.stop.agreed:
-            raise Stopped
+            table.add(batch.indices, batch.labels, own_precision.logits(module, batch.images))
 
     outputs = [table.gather(run.cluster) for table in tables]
     if not len(outputs[0].indices):
@@ -217,14 +222,15 @@ def score_best(run: Run, training: Training, name: str = "val") -> Validation | 
     )
 
 
-def log_epoch(run: Run, training: Training, validation: Validation | None, val_seconds: float) -> None:
-    progress, means = training.progress, training.metric.read()
+def log_epoch(run: Run, training: Training, pace: Pace, validation: Validation | None, val_seconds: float) -> None:
+    progress, means, paces = training.progress, training.metric.read(), run.cluster.gather(pace)
     values = {
         "lr": progress.lr,
         **{f"train_{name}": means.pop(name) for name in ("loss", "top1") if name in means},
         "train_time": progress.seconds,
         "images_per_s": progress.position / progress.seconds,
         "data_wait": progress.data_wait,
+        **({"rank_wait": waiting_share(paces)} if run.cluster.size > 1 else {}),
         "skipped_updates": int(training.updater.skipped_updates),
         **means,
     }
@@ -237,7 +243,7 @@ def log_epoch(run: Run, training: Training, validation: Validation | None, val_s
         series, by_class = scores_by_class(validation.outputs, run.plan.data.classes)
         training.log(utils.Step(series, progress.epoch), by_class)
     if run.cluster.is_main:
-        advice.after_epoch(values, row_before, training.updater.scale.is_dynamic)
+        advice.after_epoch(values, row_before, training.updater.scale.is_dynamic, slow_rank(paces))
 
 
 def train_epochs(run: Run, training: Training) -> Ending:
@@ -247,7 +253,7 @@ def train_epochs(run: Run, training: Training) -> Ending:
         if opt.early_stop and progress.epochs_without_gain >= opt.early_stop:
             log.info("Stopping early: %d epochs brought no better score.", progress.epochs_without_gain)
             break
-        train_one_epoch(run, training)
+        pace = train_one_epoch(run, training)
         started, names, last = time.perf_counter(), [], None
         if (opt.epochs - 1 - progress.epoch) % opt.val_freq == 0:
             last = validate(run, model, run.plan.precision, training.ema)
@@ -258,7 +264,7 @@ def train_epochs(run: Run, training: Training) -> Ending:
                 log.info("%s, on the validation images as they are now: %s", BEST, best.describe() if best else "gone")
             if progress.note_scores(last.better(opt.best_metric).scores, last.scored_on, opt.best_metric):
                 best, names = last.better(opt.best_metric), [BEST]
-        log_epoch(run, training, last, time.perf_counter() - started)
+        log_epoch(run, training, pace, last, time.perf_counter() - started)
         training.metric.reset()
         progress.next_epoch()
 
@@ -470,8 +476,6 @@ def run_in_folder(assignment: Assignment, cluster: Cluster, stop: StopSignal) ->
             return kind(assignment, cluster, stop, held)
         except (UserError, RuntimeError, OSError) as error:
             log.debug("error: %s", error)  # For train.log; the console gets it on the way out.
-            if isinstance(error, DataFailure):
-                stop.take_others_along(cluster)
             raise
 
 
@@ -485,10 +489,10 @@ def run_all(opt: Options, owns_process: bool = True) -> Result:
         global_utils.create_logging(rank=world.rank)
         cluster = Cluster(world.node) if opt.independent_training else world
         top_dir = opt.save_dir or world.on_main(new_run_dir)
-        for assignment in assign_runs(opt, top_dir, world, cluster):
-            result = run_in_folder(assignment, cluster, stop)
-        if opt.independent_training:
-            stop.wait_for_others()
+        assignments = assign_runs(opt, top_dir, world, cluster)
+        with stop.leaving_together(cluster):
+            for assignment in assignments:
+                result = run_in_folder(assignment, cluster, stop)
         if trains_all_folds(opt):
             global_utils.create_logging(rank=world.rank)  # The last fold's train.log is complete.
             result = world.on_main(lambda: summarise_folds(top_dir, opt.num_cv_folds, global_utils.load_pyobj))

@@ -300,6 +300,7 @@ class ProgressMeter:
                 )
             line += "".join(f"  {name} {values[name]:.2f}" for name in ("ema_top1", "ema_map") if name in values)
             speed = f"{values['images_per_s']:,.0f} img/s, data wait {values['data_wait']:.0%}"
+            speed += f", waiting for other ranks {values['rank_wait']:.0%}" if "rank_wait" in values else ""
             log.info("%s  (%s)", line, speed)
 
 

@@ -47,8 +47,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{args.source} is a pack already. Pack the original images.")
     flags = _source_flags(args)
     source = find_source(flags)
-    readers = {"train": source.train, "val": source.val, "test": source.test}
-    splits = {name: as_flagged(split, flags) for name, read in readers.items() if read and len(split := read())}
+    splits = as_flagged(source.read_all(), flags)
     for note in source.notes(list(splits.values())):
         print(note)
     if "train" in splits:

@@ -106,7 +106,7 @@ def main(argv: list[str]) -> None:
     with atomic_write(args.output) if args.output else contextlib.nullcontext(sys.stdout.buffer) as output:
         for rows in table(args, failures):
             try:
-                output.write(csv_text(rows).encode(errors="surrogateescape"))
+                output.write(csv_text(rows, keeps_ids=bool(args.like)).encode(errors="surrogateescape"))
             except BrokenPipeError:  # The reader, such as `head`, has gone.
                 exit_now(1)
     for path, reason in failures.items():

@@ -1,7 +1,7 @@
 # Sourced by each experiment script. `train FLAGS...` starts train.py; later flags win over earlier ones.
 #
 #   LAUNCHER        python (default), torchrun, horovodrun, mpirun or srun
-#   NPROC           processes to start (default: one for each GPU of this machine; srun: the job's tasks)
+#   NPROC           processes to start (default: one for each GPU or slot of each host; srun: the job's tasks)
 #   LAUNCHER_ARGS   further words for the launcher, such as its hosts
 #   IMTRAIN_PYTHON  the interpreter (default: .venv's, else python3)
 set -eo pipefail  # Not -u: before bash 4.4, an empty array counts as unset.
@@ -9,27 +9,53 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Each experiment has a folder of its own, and continues there when its script is run again.
 own_folder=(--save_dir "$root/runs/$(basename "$0" .sh)" --auto_resume)
 
+# The hosts that the launcher's words name, each as `name` or `name slots`.
+named_hosts() {
+  while [ $# -gt 1 ]; do
+    case $1 in
+      -H | -host | --host | -hosts | --hosts) tr ',:' '\n ' <<<"$2" ;;
+      -f | -hostfile | --hostfile | -machinefile | --machinefile) sed 's/#.*//; s/:/ /; s/ max[-_]slots=[0-9]*//; s/slots=//' "$2" ;;
+    esac
+    shift
+  done | awk NF
+}
+
 train() {
-  local python=${IMTRAIN_PYTHON:-$root/.venv/bin/python} launcher=${LAUNCHER:-python} start=() more
+  local python=${IMTRAIN_PYTHON:-$root/.venv/bin/python} launcher=${LAUNCHER:-python} start=() more hosts gpus total
   [ -n "${IMTRAIN_PYTHON:-}" ] || [ -x "$python" ] || python=python3
   read -r -a more <<<"${LAUNCHER_ARGS:-}"
   case $launcher in torchrun | horovodrun | mpirun)
-    NPROC=${NPROC:-$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))')} ;;
+    hosts=$(named_hosts ${LAUNCHER_ARGS//=/ })
+    if [ -z "${NPROC:-}" ]; then
+      gpus=$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))')
+      total=$(awk -v each="$gpus" 'NF { sum += $2 ? $2 : each } END { print sum + 0 }' <<<"$hosts")
+      [ "$total" != 0 ] || total=$((gpus * ${SLURM_JOB_NUM_NODES:-1}))
+    fi ;;
   esac
   case $launcher in
     python) start=("$python") ;;
     torchrun)
       # Without a meeting place of the user's, take a free port, so that several runs can share the machine.
       [[ ${LAUNCHER_ARGS:-} =~ (master|rdzv)[-_] ]] || more+=(--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1)
-      start=("$python" -m torch.distributed.run --nproc-per-node "$NPROC" "${more[@]}") ;;
+      # Otherwise torchrun does not tell a node that joins later where the ranks meet.
+      export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=${TORCH_DISABLE_SHARE_RDZV_TCP_STORE:-1}
+      start=("$python" -m torch.distributed.run --nproc-per-node "${NPROC:-$gpus}" "${more[@]}") ;;
     horovodrun)
       "$python" -c 'import horovod' 2>/dev/null || { echo "error: Horovod is not installed. Run bash launch/install_horovod.sh" >&2; exit 1; }
-      start=("$python" -m horovod.runner.launch -np "$NPROC" "${more[@]}" "$python") ;;
+      start=("$python" -m horovod.runner.launch -np "${NPROC:-$total}" "${more[@]}" "$python") ;;
     mpirun)
-      [ "$(id -u)" != 0 ] || more+=(--allow-run-as-root)
-      for name in MASTER_ADDR MASTER_PORT; do [ -z "${!name:-}" ] || more+=(-x "$name"); done
+      # Rank 0 runs on the first host.
+      [ "$(wc -l <<<"$hosts")" = 1 ] || export MASTER_ADDR=${MASTER_ADDR:-$(awk '{ print $1; exit }' <<<"$hosts")}
+      local each_node=(-ppn "${gpus:-}")  # MPICH and Intel MPI, which pass the environment on by themselves.
+      if [[ $(mpirun --version 2>&1) =~ Open\ ?(MPI|RTE) ]]; then
+        each_node=(--map-by "ppr:${gpus:-}:node" --oversubscribe)
+        [ "$(id -u)" != 0 ] || more+=(--allow-run-as-root)
+        for name in MASTER_ADDR MASTER_PORT; do [ -z "${!name:-}" ] || more+=(-x "$name"); done
+      fi
+      # Where nothing says how many ranks a host gets, the launcher would go by its cores, or give it one.
+      [[ -n ${NPROC:-} || $hosts =~ [[:blank:]][0-9] || ${LAUNCHER_ARGS:-} =~ map-by|ppn|npernode ]] || more+=("${each_node[@]}")
       # Bound to one core, a rank's loader workers would all share it.
-      start=(mpirun -np "$NPROC" --bind-to none "${more[@]}" "$python") ;;
+      start=(mpirun -np "${NPROC:-$total}" --bind-to none "${more[@]}" "$python") ;;
     # With --kill-on-bad-exit, the first rank to stop would have the others killed, and hide its status.
     srun) start=(srun ${NPROC:+--ntasks "$NPROC"} --kill-on-bad-exit=0 --wait 20 "${more[@]}" "$python") ;;
     *) echo "error: unknown LAUNCHER $launcher. Choose python, torchrun, horovodrun, mpirun or srun." >&2; exit 2 ;;

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Build Horovod for the torch in .venv and install it there. `pip install horovod` fails beside current torch.
-# Needs g++ and cmake 3. Builds with MPI where mpicxx is found, and with NCCL where a GPU, nvcc and nccl.h are.
+# Needs g++ and cmake 3. Builds with MPI where mpicxx is found, and for GPUs where nvcc and a GPU are,
+# or with HOROVOD_CUDA=1. NCCL is $HOROVOD_NCCL_HOME's, else the one that torch has brought along.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 bash "$root/launch/setup.sh"
@@ -15,11 +16,18 @@ if command -v mpicxx >/dev/null; then
 else
   export HOROVOD_WITHOUT_MPI=1
 fi
-if command -v nvcc >/dev/null && "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+has_gpu() { "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; }
+if [ "${HOROVOD_CUDA:-}" = 1 ] || { command -v nvcc >/dev/null && has_gpu; }; then
   features+=-cuda
-  if [ -e "${HOROVOD_NCCL_HOME:-/usr}/include/nccl.h" ]; then
-    export HOROVOD_GPU_OPERATIONS=NCCL
+  torchs_nccl=$("$python" -c 'import nvidia.nccl as n; print(n.__path__[0])' 2>/dev/null || echo /usr)
+  nccl=${HOROVOD_NCCL_HOME:-$torchs_nccl}
+  # That one has no libnccl.so, which CMake looks for. So the file itself is named.
+  nccl_library=$(find "$nccl"/lib* -maxdepth 2 -name libnccl.so.2 -print -quit 2>/dev/null || true)
+  if [ -e "$nccl/include/nccl.h" ] && [ -n "$nccl_library" ]; then
+    export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_NCCL_LINK=SHARED HOROVOD_NCCL_HOME=$nccl
     features+=-nccl
+  else
+    echo "warning: $nccl has no NCCL, so gradients will travel through the host, which is slow. Set HOROVOD_NCCL_HOME." >&2
   fi
 fi
 
@@ -48,6 +56,7 @@ if ! compgen -G "$wheels/*.whl" >/dev/null; then
   sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' CMakeLists.txt horovod/torch/CMakeLists.txt
   # PyPI's torch is a CUDA build, which would make Horovod look for a CUDA compiler.
   [[ $features == *cuda* ]] || sed -i 's/torch.version.cuda is not None/False/' cmake/Modules/FindPytorch.cmake
+  [[ $features != *nccl* ]] || sed -i "1i set(NCCL_LIBRARY \"$nccl_library\")" cmake/Modules/FindNCCL.cmake
   MAKEFLAGS=${MAKEFLAGS:--j$(nproc)} "$python" -m pip wheel --quiet --no-deps --no-build-isolation -w "$work/wheel" .
   mkdir -p "$wheels"
   mv "$work"/wheel/*.whl "$wheels"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 # Set before torch is imported, here and in every process that the tests start.
-os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 CACHE = tempfile.TemporaryDirectory(prefix="imtrain-tests-")
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",
@@ -12,14 +12,6 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
     PYTHONPATH=os.pathsep.join(filter(None, [str(HERE.parent), str(HERE), os.environ.get("PYTHONPATH")])),
-    GLOO_SOCKET_IFNAME="lo",
-    NCCL_SOCKET_IFNAME="lo",
-    OMPI_ALLOW_RUN_AS_ROOT="1",
-    OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
-    OMPI_MCA_oob_tcp_if_include="lo",
-    OMPI_MCA_btl_tcp_if_include="lo",
-    OMPI_MCA_rmaps_base_oversubscribe="1",
-    OMPI_MCA_mpi_yield_when_idle="1",
 )
 
 import pytest  # noqa: E402

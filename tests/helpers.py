@@ -39,6 +39,9 @@ SHARED = ROOT.parent / "shared"
 MODELS = ROOT / "tests/nets.py"
 NET = f"{MODELS}:Net"
 COLOURS = {"blue": (60, 60, 190), "green": (60, 190, 60), "red": (190, 60, 60)}
+OPEN_MPI_ON_LOOPBACK = (
+    "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo --mca btl_tcp_if_include lo".split()
+)
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the real images in ../shared are absent")
 
 # Forking from a server that has imported torch saves seconds for each run.
@@ -143,7 +146,9 @@ def require(launcher):
     missing = []
     if "horovod" in launcher and importlib.util.find_spec("horovod") is None:
         missing.append("Horovod (launch/install_horovod.sh)")
-    if "mpi" in launcher and shutil.which("mpirun") is None:
+    if launcher == "mpich" and shutil.which("mpiexec.mpich") is None:
+        missing.append("MPICH")
+    if "mpi" in launcher and launcher != "mpich" and shutil.which("mpirun") is None:
         missing.append("Open MPI")
     if missing:
         (pytest.fail if os.environ.get("IMTRAIN_REQUIRE_LAUNCHERS") else pytest.skip)(f"needs {', '.join(missing)}")
@@ -192,8 +197,8 @@ def launch(launcher, ranks, folder, *args, status=0, env=None):
     start = {
         "torchrun": [*python, "-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-port", free_port()],
         "horovod-gloo": [*horovodrun, "--gloo", *python],
-        "horovod-mpi": [*horovodrun, "--mpi", *python],
-        "mpirun": ["mpirun", "-np", ranks, "--bind-to", "none", *python],
+        "horovod-mpi": [*horovodrun, "--mpi", "--mpi-args=--oversubscribe", *python],
+        "mpirun": ["mpirun", "-np", ranks, *OPEN_MPI_ON_LOOPBACK, "--bind-to", "none", *python],
     }[launcher]
     return execute([*start, ROOT / "train.py", *args, "--save_dir", folder], folder, status, env)
 
@@ -248,6 +253,16 @@ def log_generated_code():
 
 def hide_horovod():
     sys.modules["horovod"] = None
+
+
+def have_no_locks():
+    """As on a Lustre mount without its flock option."""
+
+    def audit(event, arguments):
+        if event in ("fcntl.lockf", "fcntl.flock"):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+
+    sys.addaudithook(audit)
 
 
 def limit_file_size():

@@ -63,6 +63,8 @@ class Net(nn.Module):
         logits = self.head(self.dropout(self.second(self.first(images)).mean((2, 3))))
         if "overflow" in actions:
             logits.register_hook(lambda gradient: gradient * torch.inf)
+        if "stop_in_backward" in actions:
+            logits.register_hook(lambda gradient: os.kill(os.getpid(), signal.SIGTERM))
         is_trained = self.batches["train"] or not self.head.weight.requires_grad  # Or it is the average.
         is_worse = "worse" in actions or ("worse_if_trained" in actions and is_trained)
         return logits.flip(1) if is_worse else logits

@@ -1,14 +1,15 @@
 """The cluster interface on Horovod."""
 
 import contextlib
+import logging
 import os
-from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from imtrain.cluster.interface import Cluster, Replica
+from imtrain.cluster.interface import Cluster, Pending, Replica
 from imtrain.cluster.launchers import Launch
 from imtrain.system.errors import UserError
 
@@ -19,6 +20,7 @@ try:
 except ImportError as error:
     raise UserError(f"Horovod is not installed for this torch. {INSTALL}, or start with torchrun.") from error
 
+log = logging.getLogger("imtrain")
 T = TypeVar("T")
 GROUP_BYTES = 16 * 2**20
 
@@ -40,8 +42,8 @@ class _DenseCompression:
 
 
 class _HorovodReplica(Replica):
-    def __init__(self, module: nn.Module, fp16: bool) -> None:
-        super().__init__(module)
+    def __init__(self, module: nn.Module, cluster: Cluster, fp16: bool) -> None:
+        super().__init__(module, cluster)
         named = [(name, weight) for name, weight in module.named_parameters() if weight.requires_grad]
         # Fixed groups, as Horovod's own fusion goes by timing, and with it the order of the sums and their last bits.
         groups: dict[tuple[int, torch.dtype], list[Tensor]] = {}
@@ -57,13 +59,13 @@ class _HorovodReplica(Replica):
             groups=list(groups.values()),
         )
 
-    @contextlib.contextmanager
-    def batch(self, number: int, total: int) -> Iterator[None]:
+    def batch(self, number: int, total: int) -> contextlib.AbstractContextManager[Any]:
         if number == 0:
             self.reducer.set_backward_passes_per_step(total)
-        yield
-        if number == total - 1:
-            self.reducer.synchronize()
+        return super().batch(number, total)
+
+    def wait_for_gradients(self) -> None:
+        self.reducer.synchronize()
 
 
 class HorovodCluster(Cluster):
@@ -86,19 +88,25 @@ class HorovodCluster(Cluster):
         super().settle(gpu, cpu_only)
         if self.device.type == "cuda" and not hvd.cuda_built():
             raise UserError(f"this Horovod was built without CUDA. {INSTALL} where nvcc is, or start with torchrun.")
+        if self.device.type == "cuda" and self.size > 1 and self.is_main and not hvd.nccl_built():
+            log.warning("This Horovod has no NCCL, so gradients travel through the host, which is slow. %s.", INSTALL)
 
     # Every collective has a name: unnamed ones are matched by a counter, which uneven work puts out of step.
     def sum_(self, tensor: Tensor) -> Tensor:
         return hvd.allreduce_(tensor, name=f"sum.{tensor.device.type}.{tensor.dtype}.{tensor.numel()}", op=hvd.Sum)
 
+    def start_sum_(self, tensor: Tensor) -> Pending:
+        handle = hvd.allreduce_async_(tensor, name=f"vote.{tensor.numel()}", op=hvd.Sum)
+        return Pending(partial(hvd.poll, handle), partial(hvd.synchronize, handle))
+
     def gather(self, value: T) -> list[T]:
         return hvd.allgather_object(value, name="gather")
 
-    def broadcast(self, value: T) -> T:
-        return hvd.broadcast_object(value, name="broadcast")
+    def broadcast_(self, tensor: Tensor) -> None:
+        hvd.broadcast_(tensor, 0, name="broadcast")
 
     def replicate(self, module: nn.Module, fp16: bool, has_unused: bool) -> Replica:
-        return _HorovodReplica(module, fp16)
+        return _HorovodReplica(module, self, fp16)
 
     def close(self) -> None:
         hvd.shutdown()

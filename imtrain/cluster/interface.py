@@ -3,12 +3,15 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from imtrain.cluster.launchers import is_under_torchrun
+from imtrain.cluster.sending import receive_value, send_value
+from imtrain.cluster.waiting import Stopwatch
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import choose_device, core_share
 
@@ -28,13 +31,48 @@ class Node(NamedTuple):
 class Replica:
     """A module whose gradients end up averaged over the ranks."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, cluster: "Cluster | None" = None) -> None:
+        self.module, self.cluster = module, cluster or Cluster()
+        self.reduces = True
 
-    @contextlib.contextmanager
-    def batch(self, number: int, total: int) -> Iterator[None]:
+    def batch(self, number: int, total: int) -> contextlib.AbstractContextManager[Any]:
         """Wraps forward and backward of each of an update's batches. The one reduction is done after the last."""
-        yield
+        self.reduces = number == total - 1
+        return contextlib.nullcontext()
+
+    def wait_for_gradients(self) -> None:
+        """Unless the backward pass does so by itself."""
+
+    def backward(self, loss: Tensor) -> None:
+        if self.cluster.size == 1 or not self.reduces:
+            return loss.backward()
+        stopwatch, device = self.cluster.waiting, loss.device
+        # The first callback to be queued runs as this rank's own work ends, and before DDP's, which waits.
+        engine = torch.autograd.Variable._execution_engine
+        loss.register_hook(lambda _: engine.queue_callback(lambda: stopwatch.start(device)))
+        loss.backward()
+        self.wait_for_gradients()
+        stopwatch.stop(device)
+
+
+class Pending(NamedTuple):
+    """A sum that is under way."""
+
+    is_done: Callable[[], bool] = lambda: True
+    wait: Callable[[], object] = lambda: None
+
+
+class Ballot(NamedTuple):
+    counts: Tensor
+    pending: Pending
+
+    def is_back(self) -> bool:
+        return self.pending.is_done()
+
+    def read(self) -> list[bool]:
+        """For each flag, whether any rank has raised it."""
+        self.pending.wait()
+        return self.counts.bool().tolist()
 
 
 class Cluster:
@@ -42,6 +80,8 @@ class Cluster:
 
     def __init__(self, node: Node | None = None) -> None:
         self.node = node or Node()
+        self.waiting = Stopwatch()
+        """Runs while this rank waits for the others inside an update."""
 
     @property
     def is_main(self) -> bool:
@@ -55,28 +95,38 @@ class Cluster:
         """The sum over all ranks, in place."""
         return tensor
 
+    def start_sum_(self, tensor: Tensor) -> Pending:
+        """The same for a tensor on the host, without waiting for it."""
+        return Pending()
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value]
 
-    def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
-        return value
+    def broadcast_(self, tensor: Tensor) -> None:
+        """Fill a tensor on the host with rank 0's."""
 
     def replicate(self, module: nn.Module, fp16: bool, has_unused: bool) -> Replica:
-        return Replica(module)
+        return Replica(module, self)
 
     def close(self) -> None:
         """Leave the cluster in good order."""
 
-    def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank has raised it. This runs on the host, so it does not stall a GPU."""
-        if self.size == 1:
-            return list(flags)
-        return self.sum_(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
+    def cast(self, *flags: bool) -> Ballot:
+        """A vote runs on the host, so it does not stall a GPU."""
+        counts = torch.tensor(flags, dtype=torch.int32)
+        return Ballot(counts, self.start_sum_(counts))
 
     def barrier(self) -> None:
-        self.any(True)
+        self.cast(True).read()
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        if not self.is_main:
+            return receive_value(self.broadcast_)
+        if self.size > 1:
+            send_value(value, self.broadcast_)
+        return value
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. All ranks get its result, or its refusal."""
@@ -102,7 +152,7 @@ class Cluster:
         self.node = Node(name, len(neighbours), cores, CPU if cpu_only else choose_device(gpu))
         threads = os.environ.get("OMP_NUM_THREADS")
         # torchrun sets OMP_NUM_THREADS=1 where the user has set nothing.
-        is_torchruns_choice = threads == "1" and "TORCHELASTIC_RUN_ID" in os.environ and len(neighbours) > 1
+        is_torchruns_choice = threads == "1" and is_under_torchrun() and len(neighbours) > 1
         if threads is None or is_torchruns_choice:
             torch.set_num_threads(cores)
 

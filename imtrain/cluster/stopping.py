@@ -1,12 +1,15 @@
 """Turn SIGTERM, SIGUSR1 and Ctrl-C into a stop that all ranks make at the same update."""
 
+import contextlib
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from imtrain.cluster.interface import Cluster
-from imtrain.system.errors import INTERRUPTED, NOT_FINISHED, Stopped
+from imtrain.cluster.voting import RollingVote
+from imtrain.system.errors import INTERRUPTED, NOT_FINISHED, DataFailure, Stopped
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -17,19 +20,20 @@ class StopSignal:
     def __init__(self, owns_process: bool) -> None:
         self.owns_process = owns_process
         self.world = Cluster()
+        self.among_all = RollingVote(self.world)
         self.earlier_handlers: dict[int, Any] = {}
         self.has_work_to_save = False
         self.received = False
         self.got_ctrl_c = False
         self.agreed = False
-        """Whether all ranks know that they are to stop."""
+        """Whether all the ranks that train together know that they are to stop."""
 
     def __enter__(self) -> "StopSignal":
         return self
 
     def listen(self, world: Cluster) -> None:
         """`world` is all the launcher's processes, also where they train apart: it kills the rest once one has left."""
-        self.world = world
+        self.world, self.among_all = world, RollingVote(world)
         if threading.current_thread() is threading.main_thread():  # Python gives signals to no other thread.
             self.earlier_handlers = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
 
@@ -52,26 +56,23 @@ class StopSignal:
             os._exit(INTERRUPTED if is_second_ctrl_c else NOT_FINISHED)
         raise KeyboardInterrupt if is_ctrl_c else Stopped
 
-    def vote(self, cluster: Cluster, *flags: bool) -> list[bool]:
-        """Learn whether to stop, and in the same message, whether any rank of `cluster` has raised each of `flags`."""
-        if cluster is self.world:
-            self.agreed, *raised = cluster.any(self.received, *flags)
-            return raised
-        is_busy = True
-        self.agreed, _ = self.world.any(self.received, is_busy)
-        return list(flags)
+    def is_wanted(self, cluster: Cluster) -> bool:
+        """This rank's vote in `cluster`. One that trains apart hears from the others here, and never waits for them."""
+        if cluster is not self.world and not self.received:
+            self.received |= any(stops for (stops,) in self.among_all.look(lambda: (False,)))
+        return self.received
 
-    def take_others_along(self, cluster: Cluster) -> None:
-        """A rank that trains apart and must end lets the others save, since the launcher would kill them."""
-        if cluster is not self.world and not self.agreed:
-            self.received = True
-            self.vote(cluster)
-
-    def wait_for_others(self) -> None:
-        """A rank that trains apart and has finished goes on voting until all have, or until they stop."""
-        self.has_work_to_save = True
-        is_busy, others_are_busy = False, True
-        while others_are_busy:
-            self.agreed, others_are_busy = self.world.any(self.received, is_busy)
-            if self.agreed and others_are_busy:
+    @contextlib.contextmanager
+    def leaving_together(self, cluster: Cluster) -> Iterator[None]:
+        """Ranks that train apart end together. One that must end early lets the others save first."""
+        try:
+            yield
+        except (Stopped, DataFailure):
+            if cluster is not self.world:
+                list(self.among_all.finish(lambda: (True,)))
+            raise
+        if cluster is not self.world:
+            self.has_work_to_save = True
+            results = [stops for (stops,) in self.among_all.finish(lambda: (self.received,))]
+            if any(results):
                 raise Stopped

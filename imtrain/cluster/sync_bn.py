@@ -19,6 +19,11 @@ from imtrain.cluster.interface import Cluster, reduce_tensor
 _BATCH_NORM = inspect.signature(F.batch_norm)
 
 
+def _mean_of_ranks(tensor: Tensor, cluster: Cluster) -> Tensor:
+    with cluster.waiting.timing(tensor.device):
+        return reduce_tensor(tensor, cluster, mean=True)
+
+
 class _Normalise(torch.autograd.Function):
     """Batch norm by statistics that all ranks' batches went into. It is made of torch's own batch-norm kernels."""
 
@@ -37,7 +42,7 @@ class _Normalise(torch.autograd.Function):
             grad, x, weight, mean, variance, mean, inverse_std, False, ctx.eps, [True, True, True]
         )
         # That held the statistics fixed. The gradient through them is, for each channel, linear in the normalised x.
-        sums = reduce_tensor(torch.stack([grad_weight, grad_bias]), ctx.cluster, mean=True)
+        sums = _mean_of_ranks(torch.stack([grad_weight, grad_bias]), ctx.cluster)
         slope, offset = sums * (weight * inverse_std / -(x.numel() // x.shape[1]))
         grad_x += torch.native_batch_norm(x, slope, offset, mean, variance, False, 0, ctx.eps)[0]
         return grad_x, grad_weight, grad_bias, None, None, None
@@ -59,7 +64,7 @@ def _batch_norm(
         ones = torch.ones(input.shape[1], device=input.device)
         # The two throw-away buffers make the kernel answer in fp32 for 16-bit input.
         mean, variance = torch.stack(torch.batch_norm_update_stats(input, ones.clone(), ones.clone(), 0)).double()
-        mean, square = reduce_tensor(torch.stack([mean, variance + mean**2]), cluster, mean=True)
+        mean, square = _mean_of_ranks(torch.stack([mean, variance + mean**2]), cluster)
         stats = torch.stack([mean, (square - mean**2).clamp_(min=0)]).float()
         if running_mean is not None and running_var is not None:
             mean, variance = stats
@@ -76,6 +81,11 @@ def _never_compiled() -> Callable[..., Tensor]:
     return torch.compiler.disable(_batch_norm)
 
 
+def _backward_from_edge(loss: Tensor, gradient: Tensor | None = None, **settings: Any) -> None:
+    gradient = torch.ones_like(loss) if gradient is None else gradient
+    torch.autograd.backward([torch.autograd.graph.get_gradient_edge(loss)], [gradient], **settings)
+
+
 class _SyncedBatchNorm(TorchFunctionMode):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__()
@@ -88,9 +98,14 @@ class _SyncedBatchNorm(TorchFunctionMode):
             call.apply_defaults()
             if call.arguments.pop("training"):
                 return self.batch_norm(self.cluster, **call.arguments)
+        if func is Tensor.backward:
+            # torch takes a mode off for the call that it hands to it, and activation checkpointing runs the layers
+            # again inside this one. Starting from the loss's edge, and not from a tensor, it is not handed over again.
+            with self:
+                return _backward_from_edge(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
 def synced_batch_norm(cluster: Cluster, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """Inside this context, batch norm that is training takes its statistics from all ranks."""
+    """Around forward and backward. Inside, batch norm that is training takes its statistics from all ranks."""
     return _SyncedBatchNorm(cluster) if enabled and cluster.size > 1 else contextlib.nullcontext()

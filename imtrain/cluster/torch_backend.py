@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,20 +9,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from imtrain.cluster.interface import Cluster, Replica
+from imtrain.cluster.interface import Cluster, Pending, Replica
 from imtrain.cluster.launchers import Launch, set_meeting_point
-from imtrain.system.errors import UserError, first_line
+from imtrain.cluster.meeting import meet
+from imtrain.system.errors import UserError
 
 log = logging.getLogger("imtrain")
 T = TypeVar("T")
+# Otherwise Gloo's thread may be the last to hold it, and abort the process if it lets go while Python shuts down.
+_LAST_WORK: list[Any] = []
 
 
 class _DdpReplica(Replica):
-    @contextlib.contextmanager
-    def batch(self, number: int, total: int) -> Iterator[None]:
+    def batch(self, number: int, total: int) -> contextlib.AbstractContextManager[Any]:
         assert isinstance(self.module, nn.parallel.DistributedDataParallel)
-        with contextlib.nullcontext() if number == total - 1 else self.module.no_sync():
-            yield
+        plain = super().batch(number, total)
+        return plain if self.reduces else self.module.no_sync()
 
 
 class TorchCluster(Cluster):
@@ -36,18 +36,11 @@ class TorchCluster(Cluster):
         self.timeout = timedelta(seconds=timeout)
         self.device_group: Any = None
         if not dist.is_initialized():  # It is in a program's second call of imtrain.train().
-            self._meet(launch)
+            set_meeting_point(launch)
+            store = meet(launch, timeout)
+            dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=self.timeout)
         elif "gloo" not in dist.get_backend_config():
             raise UserError("the program's own process group has no Gloo. Leave it to imtrain to make the group.")
-
-    def _meet(self, launch: Launch) -> None:
-        set_meeting_point(launch)
-        try:
-            dist.init_process_group("gloo", rank=self.rank, world_size=self.size, timeout=self.timeout)
-        except dist.DistError as error:
-            place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-            remedy = "Check MASTER_ADDR and MASTER_PORT, and that every rank has started."
-            raise UserError(f"the ranks did not meet at {place}: {first_line(error)} {remedy}") from error
 
     def settle(self, gpu: int | None, cpu_only: bool = False) -> None:
         super().settle(gpu, cpu_only)
@@ -62,15 +55,18 @@ class TorchCluster(Cluster):
         dist.all_reduce(tensor, group=self.device_group if tensor.is_cuda else None)
         return tensor
 
+    def start_sum_(self, tensor: Tensor) -> Pending:
+        work = dist.all_reduce(tensor, async_op=True)
+        _LAST_WORK[:] = [work]
+        return Pending(work.is_completed, work.wait)
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
 
-    def broadcast(self, value: T) -> T:
-        values = [value]
-        dist.broadcast_object_list(values)
-        return values[0]
+    def broadcast_(self, tensor: Tensor) -> None:
+        dist.broadcast(tensor, 0)
 
     def replicate(self, module: nn.Module, fp16: bool, has_unused: bool) -> Replica:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -81,7 +77,7 @@ class TorchCluster(Cluster):
         ddp.broadcast_buffers = False  # Each rank keeps its own batch-norm statistics until the epoch ends.
         if fp16:
             ddp.register_comm_hook(self.device_group, fp16_compress_hook)
-        return _DdpReplica(ddp)
+        return _DdpReplica(ddp, self)
 
     def close(self) -> None:
         if dist.is_initialized():

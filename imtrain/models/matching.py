@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:module|_orig_mod)\.")  # Of DistributedDataParallel and torch.compile.
-AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
+AVERAGED = re.compile(r"(?<![a-z])(ema|swa|teacher)(?![a-z])", re.IGNORECASE)
 
 
 def plain_name(name: str) -> str:
@@ -43,7 +43,7 @@ def _main_parts(names: list[str]) -> list[str]:
 
 
 def find_state(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> Match:
-    """Of several copies that fit equally well, the first that is not an average of the weights."""
+    """Of several copies that fit equally well, the first that is neither an average nor a teacher."""
     stored = {plain_name(name): value for name, value in stored.items()}
     fits: Counter[tuple[str, str]] = Counter()
     for own_prefix in _main_parts(list(own)):

@@ -18,6 +18,7 @@ from imtrain.system.retrying import Patience, may_pass
 ZIP_MAGIC = b"PK\x03\x04"
 FOLDER_ATTRIBUTE = 0x10
 MAX_OBJECTS = 100
+SAVE_IT_ANEW = "Where you trust it, load it yourself and save only its state dict."
 
 
 class Damaged(UserError):
@@ -32,7 +33,7 @@ class TensorFile(NamedTuple):
 
 
 class _Ignored:
-    """Stands in for a NumPy value, whose state is a tuple."""
+    """Stands in for an object whose state is a tuple, such as a NumPy value."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -48,35 +49,48 @@ class _Attributes:
         return OrderedDict()
 
 
-def _check_sums(data: bytes) -> None:
+def _check_archive(data: bytes, path: Path) -> None:
     """torch writes a checksum for each part of its zip, and does not look at them when it reads."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         has_sums = any(part.CRC for part in archive.infolist())  # Writing them can be turned off.
         # torch would take a part that is marked as a folder for empty, and leave its tensor unfilled.
         is_marked = any(part.external_attr & FOLDER_ATTRIBUTE and part.file_size for part in archive.infolist())
+        if any(part.filename.endswith("/constants.pkl") for part in archive.infolist()):
+            raise holds_code(path, "a TorchScript program")
         if is_marked or (has_sums and archive.testzip()):
             raise ValueError("a checksum is wrong")
 
 
+class _Items:
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
+
+
+def _stand_in(name: str) -> tuple[Any, str]:
+    """torch's reader gives state, items and list items only to some types. Its errors omit `builtins.`."""
+    kind = _Ignored if name.startswith(("numpy", "functools")) else _Items if name.endswith("deque") else _Attributes
+    return kind, name if "." in name else f"builtins.{name}"
+
+
 def holds_code(path: Path | str, name: str) -> UserError:
-    return UserError(
-        f"{path} holds a Python object ({name}), and loading it could run code. "
-        "Where you trust it, load it yourself and save only its state dict."
-    )
+    return UserError(f"{path} holds a Python object ({name}), and loading it could run code. {SAVE_IT_ANEW}")
 
 
 def _unpickle(data: bytes, path: Path) -> TensorFile:
     """torch's safe reader names the first object that it does not know. It is given a stand-in, and tries again."""
     objects: list[str] = []
     while True:
-        stand_ins: Any = [(_Ignored if name.startswith("numpy") else _Attributes, name) for name in objects]
         try:
-            with torch.serialization.safe_globals(stand_ins):
+            with torch.serialization.safe_globals(list(map(_stand_in, objects))):
                 return TensorFile(torch.load(io.BytesIO(data), "cpu", weights_only=True), {}, tuple(objects))
         except pickle.UnpicklingError as error:
             needed = re.search(r"GLOBAL (\S+)", str(error))
             if needed and needed[1] not in objects and len(objects) < MAX_OBJECTS:
                 objects.append(needed[1])
+            elif "Unsupported operand 149" in str(error):
+                raise UserError(
+                    f"{path} has pickle protocol 4 or later, which torch cannot read safely. {SAVE_IT_ANEW}"
+                ) from error
             elif needed or objects:
                 raise holds_code(path, needed[1] if needed else objects[-1]) from error
             else:
@@ -89,7 +103,7 @@ def _read(path: Path) -> TensorFile:
             return TensorFile({name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {})
     data = path.read_bytes()  # All at once, so that a failure to read is never taken for damage.
     if data.startswith(ZIP_MAGIC):
-        _check_sums(data)
+        _check_archive(data, path)
     return _unpickle(data, path)
 
 
@@ -109,6 +123,8 @@ def read_tensor_file(path: Path | str) -> TensorFile:
             raise UserError(f"cannot read {path}: {first_line(error)}. Check the file and its disk.") from error
         reason = "" if isinstance(error, pickle.UnpicklingError) else f" ({first_line(error).split('. ')[0]})"
         raise Damaged(f"{path} is cut off, damaged or no file of weights{reason}. Use another copy.") from error
+    if isinstance(file.content, list | tuple):
+        return file._replace(content={str(place): part for place, part in enumerate(file.content)})
     if not isinstance(file.content, dict):
         raise UserError(f"{path} holds a {type(file.content).__name__}. Give a state dict or a checkpoint.")
     return file

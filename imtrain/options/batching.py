@@ -1,7 +1,10 @@
 """Work out the batch sizes, and the rates that grow with them."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
+from imtrain.cluster.launchers import is_under_torchrun
 from imtrain.data.pipeline.sampler import MIN_TRAINING_BATCH
 from imtrain.options.parsed import Options
 from imtrain.system.arithmetic import divide_up
@@ -18,6 +21,8 @@ class Batching:
     batch_size_per_gpu: int
     micro_batch: int
     """What a rank runs at once."""
+    most_at_once: int
+    """What is known to fit in a rank's memory."""
     effective_batch: int
     """The images of one update."""
     lr: float
@@ -27,6 +32,21 @@ class Batching:
 def is_batch_open(opt: Options) -> bool:
     """Whether --auto_batch_size is to choose the batch, and not only to split it."""
     return opt.auto_batch_size and "batch_size" not in opt.given and "batch_size_per_gpu" not in opt.given
+
+
+def asked_batch(asked: Options) -> list[int | None]:
+    return [asked.batch_size, asked.batch_size_per_gpu]
+
+
+def is_elastic(asked: Options, before: Mapping[str, Any]) -> bool:
+    """Whether torchrun may have changed the ranks by itself: the command asks for the batch that it did `before`."""
+    return is_under_torchrun() and before.get("asked_batch") == asked_batch(asked)
+
+
+def with_batch_of(opt: Options, before: Mapping[str, Any]) -> tuple[Options, int | None]:
+    """The same batch over all ranks, and the most that a rank runs at once. Batch norm sees what it saw before."""
+    opt = opt.replaced(batch_size=before["batch_size"], batch_size_per_gpu=None)
+    return opt, None if opt.sync_bn else before["most_at_once"]
 
 
 def plan_batching(opt: Options, images: int, ranks: int, fitting: int | None = None) -> Batching:
@@ -41,7 +61,9 @@ def plan_batching(opt: Options, images: int, ranks: int, fitting: int | None = N
         micro_batch = max(micro_batch, MIN_TRAINING_BATCH)
     effective = total * opt.batches_per_allreduce
     target_lr = opt.target_lr_per_256 * effective / 256 if opt.target_lr is None else opt.target_lr
-    return Batching(total, per_rank, micro_batch, effective, _peak_rate(opt, effective), target_lr)
+    return Batching(
+        total, per_rank, micro_batch, fitting or micro_batch, effective, _peak_rate(opt, effective), target_lr
+    )
 
 
 def _peak_rate(opt: Options, effective_batch: int) -> float:

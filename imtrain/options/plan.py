@@ -19,7 +19,7 @@ from imtrain.models.building import Built
 from imtrain.models.timm_models import hub_classes
 from imtrain.options import fine_tuning
 from imtrain.options.assignments import Assignment
-from imtrain.options.batching import Batching, is_batch_open, plan_batching
+from imtrain.options.batching import Batching, asked_batch, is_batch_open, is_elastic, plan_batching, with_batch_of
 from imtrain.options.config import options_yaml
 from imtrain.options.cropping import fitted_if_long, plan_preprocessing
 from imtrain.options.parsed import Options
@@ -77,7 +77,9 @@ class Plan:
             "ranks": self.cluster.size,
             "images": self.data.sizes,
             "micro_batch": self.batching.micro_batch,
+            "most_at_once": self.batching.most_at_once,
             "effective_batch": self.batching.effective_batch,
+            "asked_batch": asked_batch(self.assignment.asked),
             "first_format": self.first_format,
         }
 
@@ -125,7 +127,10 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
         preprocessing, input_image_crop=opt.input_image_crop, pixel_range=list(pixel_range) if pixel_range else None
     )
     architecture = dataclasses.replace(opt.record(Architecture), num_classes=len(data.classes))
-    batching = plan_batching(opt, len(data.val if opt.evaluate_only else data.train), cluster.size)
+    fitting = None
+    if start.resumed and is_elastic(assignment.asked, start.resumed.options):
+        opt, fitting = with_batch_of(opt, start.resumed.options)
+    batching = plan_batching(opt, len(data.val if opt.evaluate_only else data.train), cluster.size, fitting)
     plan = Plan(assignment, cluster, opt, data, architecture, preprocessing, precision, batching, tuple(chosen))
     if start.resumed:
         plan = dataclasses.replace(plan, first_format=start.resumed.options["first_format"])

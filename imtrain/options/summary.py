@@ -4,6 +4,7 @@ import logging
 
 from torch import nn
 
+from imtrain.cluster.launchers import may_be_restarted
 from imtrain.data.pipeline.ranges import describe_range
 from imtrain.data.sources.separating import conflicting_labels
 from imtrain.data.sources.split_names import SPLIT_WORDS
@@ -51,6 +52,8 @@ def log_training(plan: Plan, model: nn.Module) -> None:
     if plan.chosen:
         purpose = "fine-tuning" if opt.recipe == "finetune" else "several labels"
         log.info("Chosen for %s: %s", purpose, as_flags(plan.chosen_values()))
+    if may_be_restarted() and not opt.auto_resume and plan.cluster.is_main:
+        log.warning("torchrun may restart this run, which can then go on only with --save_dir and --auto_resume.")
     count = opt.epochs - opt.start_epoch
     epochs = "1 epoch" if count == 1 else f"{count} epochs"
     batch = f"effective batch {batching.effective_batch} ({batching.micro_batch} at a time on each rank)"

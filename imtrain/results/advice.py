@@ -20,11 +20,15 @@ HIDDEN_GAP = 10  # Points by which top-1 may lie above the balanced score before
 WIDE_INTERVAL = 20
 
 
-def after_epoch(row: dict[str, float], row_before: dict[str, float], expects_skips: bool) -> None:
+def after_epoch(
+    row: dict[str, float], row_before: dict[str, float], expects_skips: bool, slow_rank: str | None
+) -> None:
     """The rows are log.csv's. A dynamic loss scale expects to skip some updates."""
     if skipped := row["skipped_updates"] - row_before.get("skipped_updates", 0):
         level = logging.INFO if expects_skips else logging.WARNING
         log.log(level, "%d updates were skipped, as their loss or gradients were not finite.", skipped)
+    if slow_rank:
+        log.warning("%s", slow_rank)
     if row["data_wait"] > HIGH_DATA_WAIT and row["train_time"] > 2 and row_before.get("epoch", 0) == 0:
         log.info("The device waits for data: raise --workers_per_gpu, or train from a pack (python -m imtrain.pack).")
 

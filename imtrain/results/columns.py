@@ -11,7 +11,7 @@ FIRST_COLUMNS = (
     *("epoch", "lr", "train_loss", "train_top1", "val_loss", "val_top1", "val_top5", "train_time", "val_time"),
     *("images_per_s", "data_wait", "val_skipped", "skipped_updates"),
 )
-BOOKKEEPING = ("epoch", "train_time", "val_time", "images_per_s", "data_wait", "val_skipped", "skipped_updates")
+BOOKKEEPING = ("epoch", *FIRST_COLUMNS[FIRST_COLUMNS.index("train_time") :], "rank_wait")
 
 
 def split_column(name: str) -> tuple[str | None, str]:

@@ -18,7 +18,7 @@ log = logging.getLogger("imtrain")
 INCIDENTAL = frozenset(
     "save_dir resume auto_resume save_freq print_freq checkpoint_format keep_checkpoints save_minutes dist_mode "
     "world_size rank gpu dist_timeout compile cache workers_per_gpu num_job_splits job_id run_seed top_dir "
-    "wandb first_format".split()
+    "wandb first_format asked_batch most_at_once".split()
 )
 # The saved state would not fit a run that changes one of these.
 FIXED = (

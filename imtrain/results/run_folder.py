@@ -13,7 +13,7 @@ from pathlib import Path
 from imtrain.models.tensor_files import Damaged
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
 from imtrain.system.errors import UserError
-from imtrain.system.files import atomic_write, lock_folder
+from imtrain.system.files import LOCK, atomic_write, lock_folder
 from imtrain.system.retrying import Patience
 
 LATEST, BEST = "latest.pth", "best.pth"
@@ -99,7 +99,7 @@ class RunFolder:
             try:
                 yield
             finally:
-                if is_new and {file.name for file in self.path.iterdir()} <= {".lock", LOG}:
+                if is_new and all(file.name == LOG or file.name.startswith(LOCK) for file in self.path.iterdir()):
                     shutil.rmtree(self.path, ignore_errors=True)
 
     @property

@@ -1,35 +1,26 @@
-"""Files that appear whole or not at all, locks, and the cache folder."""
+"""Files that appear whole or not at all, held folders, and the cache folder."""
 
 import contextlib
 import csv
-import errno
-import fcntl
 import io
 import json
 import math
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from imtrain.system.errors import UserError
+from imtrain.system.locks import UNSUPPORTED, Taken, locked
 from imtrain.system.retrying import Patience
 
-PARTIAL_SUFFIX = ".partial"
+PARTIAL_SUFFIX, LOCK = ".partial", ".lock"
 FORMULA_STARTS = tuple("=+-@\t\r")
+ID = re.compile(r"[\w.-]+")
 MAY_HOLD_FORMULA = re.compile("\0[ =+\\-@\t\r]")
-
-
-@contextlib.contextmanager
-def _where_supported() -> Iterator[None]:
-    """Some cluster file systems have no locks, or cannot sync a folder. A run goes on without."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
-            raise
 
 
 @contextlib.contextmanager
@@ -49,8 +40,10 @@ def sync_folder(folder: Path) -> None:
     """Make the renames in a folder survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with _where_supported():
-            os.fsync(descriptor)
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:  # Some cluster file systems cannot.
+            raise
     finally:
         os.close(descriptor)
 
@@ -58,7 +51,9 @@ def sync_folder(folder: Path) -> None:
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is complete and synced. A failure leaves the old file and no other."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    partial = path.with_name(
+        f".{secrets.token_hex(4)}.{path.name}{PARTIAL_SUFFIX}"
+    )  # Its own, in case another writes too.
     with writing_to(path):
         try:
             with open(partial, "wb") as file:
@@ -104,8 +99,9 @@ def _csv(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    return _csv(map(_inert, row) for row in rows)
+def csv_text(rows: Iterable[Sequence[object]], keeps_ids: bool = False) -> str:
+    """`keeps_ids` leaves words such as -1 and -x7Qz as they are, for a machine to compare. They can call nothing."""
+    return _csv((cell if keeps_ids and ID.fullmatch(str(cell)) else _inert(cell) for cell in row) for row in rows)
 
 
 def write_columns(path: Path, header: list[str], columns: Iterable[list[str]]) -> None:
@@ -127,23 +123,19 @@ def cache_dir() -> Path:
 @contextlib.contextmanager
 def one_at_a_time(name: str) -> Iterator[None]:
     """The first process to come does the work (a scan, a download); the others wait, then find it done."""
-    with open(cache_dir() / f"{name}.lock", "w") as lock:
-        with _where_supported():
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+    with locked(cache_dir() / f"{name}{LOCK}", waits=True):
         yield
 
 
 @contextlib.contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     """Make the folder and hold it for this process. The lock is not passed to workers and ends with the process."""
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = open(folder / ".lock", "w")
-    with lock:
+    with contextlib.ExitStack() as held:
         try:
-            with _where_supported():
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
+            with writing_to(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(locked(folder / LOCK, waits=False))
+        except Taken as error:
             raise UserError(f"{folder} is in use by a live process. Wait for it, or choose another folder.") from error
         for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # Of a process that was killed while it wrote.
             if leftover.is_file():
@@ -166,7 +158,8 @@ def new_folder(out: Path) -> Iterator[Path]:
             for leftover in unfinished.glob("[!.]*"):
                 leftover.unlink()
             yield unfinished
-            (unfinished / ".lock").unlink()
+            for lock in unfinished.glob(f"{LOCK}*"):
+                lock.unlink()
             unfinished.rename(out)
             sync_folder(out.parent)
         finally:

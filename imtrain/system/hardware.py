@@ -8,13 +8,7 @@ import psutil
 import torch
 
 from imtrain.system.errors import UserError
-
-
-def _cgroup_numbers(*names: str) -> list[int]:
-    """The numbers in a container's limit files; empty where there is no such limit."""
-    files = [Path("/sys/fs/cgroup", name) for name in names]
-    words = [word for file in files if file.exists() for word in file.read_text().split()]
-    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+from imtrain.system.limits import core_limits, memory_limits
 
 
 def core_share(masks: list[set[int]] | None = None) -> int:
@@ -23,16 +17,12 @@ def core_share(masks: list[set[int]] | None = None) -> int:
     masks = masks or [mine]
     # A core that several ranks may use counts for each of them in part.
     share = sum(1 / max(1, sum(core in mask for mask in masks)) for core in mine)
-    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if len(quota) == 2:
-        allowed_time, period = quota
-        share = min(share, allowed_time / period / len(masks))
+    share = min([share, *(cores / len(masks) for cores in core_limits())])
     return max(1, int(share + 1e-6))  # Three thirds may add up to a hair less than one.
 
 
 def available_memory() -> int:
-    limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *limit])
+    return min([psutil.virtual_memory().available, *memory_limits()])
 
 
 def choose_device(gpu: int | None = None) -> torch.device:

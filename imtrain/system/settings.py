@@ -14,7 +14,7 @@ import torch
 # glibc's names for the settings of `mallopt`.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 # What a run sets for torch.distributed, Horovod and cuBLAS.
-VARIABLE_PREFIXES = ("MASTER_", "HOROVOD_", "CUBLAS_")
+VARIABLE_PREFIXES = ("MASTER_", "GLOO_", "HOROVOD_", "CUBLAS_")
 
 
 def seed_libraries(seed: int) -> None:

@@ -4,6 +4,8 @@ import dataclasses
 import time
 from typing import Any
 
+from imtrain.cluster.interface import Cluster
+from imtrain.cluster.waiting import Pace
 from imtrain.data.pipeline.loader import Loader
 from imtrain.results.scores import Scores, merit
 
@@ -60,11 +62,20 @@ class Progress:
 class EpochClock:
     """Times an epoch, going on from the times that a resumed one already has."""
 
-    def __init__(self, progress: Progress, loader: Loader) -> None:
-        self.progress, self.loader = progress, loader
-        self.started = time.perf_counter() - progress.seconds
-        self.waited_before = loader.waited_seconds - progress.waited_seconds
+    def __init__(self, progress: Progress, loader: Loader, cluster: Cluster) -> None:
+        self.progress, self.loader, self.cluster = progress, loader, cluster
+        self.seconds_before, self.waited_before = progress.seconds, progress.waited_seconds
+        self.at_start = self._readings()
+
+    def _readings(self) -> tuple[float, float, float]:
+        return time.perf_counter(), self.cluster.waiting.seconds, self.loader.waited_seconds
+
+    def pace(self) -> Pace:
+        return Pace(
+            self.cluster.node.name, *(now - then for now, then in zip(self._readings(), self.at_start, strict=True))
+        )
 
     def tick(self) -> None:
-        self.progress.seconds = time.perf_counter() - self.started
-        self.progress.waited_seconds = self.loader.waited_seconds - self.waited_before
+        pace = self.pace()
+        self.progress.seconds = self.seconds_before + pace.seconds
+        self.progress.waited_seconds = self.waited_before + pace.waited_for_data

@@ -45,7 +45,7 @@ class Rehearsal:
         with replica.batch(0, 1):
             with self.precision.autocast():
                 outcome = replica.module(images, targets, self.size)
-            outcome.loss.mean().backward()
+            replica.backward(outcome.loss.mean())
 
     def replicate(self, cluster: Cluster, fp16: bool) -> Replica:
         """DDP regroups its gradients after its first step. With that step behind it, a resumed run sums alike."""

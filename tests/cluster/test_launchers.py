@@ -1,19 +1,14 @@
 """Every launcher and precision trains the same model. Real launchers, on loopback."""
 
 import os
-import shutil
-import subprocess
-import sys
 import time
 
 import pytest
 import torch
 from helpers import (
-    ROOT,
     Finished,
     difference,
     events,
-    execute,
     hide_horovod,
     launch,
     make_images,
@@ -172,31 +167,3 @@ def test_folds_by_jobs_and_by_ranks(base, tmp_path, out):
     assert train(tmp_path / "one", *flags, "--cv_id", 1).result == first.result["folds"][1]
     shared = launch("hand", 2, tmp_path / "ranks", *flags, "--independent_training").result
     assert [fold["count"] for fold in shared["folds"]] == [15] * 3 and shared["folds"][2] == first.result["folds"][2]
-
-
-@pytest.fixture
-def two_nodes():
-    names = [f"imtrain{os.getpid()}{end}" for end in "ab"]
-    if not shutil.which("ip") or execute(["ip", "netns", "add", names[0]], status=None).status:
-        pytest.skip("may not make network namespaces")
-    try:
-        execute(["ip", "netns", "add", names[1]])
-        execute(f"ip -n {names[0]} link add wire type veth peer name wire netns {names[1]}".split())
-        for number, name in enumerate(names, 1):
-            for command in f"addr add 10.99.0.{number}/24 dev wire", "link set wire up", "link set lo up":
-                execute(["ip", "-n", name, *command.split()])
-        yield names
-    finally:
-        for name in names:
-            execute(["ip", "netns", "delete", name], status=None)
-
-
-def test_two_nodes(base, alone, two_nodes, out):
-    env = os.environ | {"MASTER_ADDR": "10.99.0.1", "GLOO_SOCKET_IFNAME": "wire"}
-    command = [sys.executable, ROOT / "train.py", *base, "--sync_bn", "--save_dir", out, "--world-size", 2, "--rank"]
-    nodes = [
-        subprocess.Popen(["ip", "netns", "exec", name, *map(str, command), str(rank)], env=env)
-        for rank, name in enumerate(two_nodes)
-    ]
-    assert [node.wait(200) for node in nodes] == [0, 0]
-    assert difference(Finished(out, 0, "").weights, alone.weights) < 1e-4

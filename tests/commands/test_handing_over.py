@@ -63,6 +63,10 @@ def test_a_sample_submission_decides_rows_and_columns(base, data, trained, tmp_p
     binary = train(tmp_path / "binary", *base, "--exclude", "blue").folder
     second_class = imtrain.load(binary, NET).predict([folder / "3.jpg", folder / "1.jpg"])[:, 1:]
     assert np.allclose(numbers(predicted(tmp_path, binary, *flags)[1]), second_class, atol=2e-6)
+    shutil.copy(folder / "3.jpg", tmp_path / "-x7.jpg")
+    put_text(tmp_path / "sample.csv", "id,is_green", "-x7,0.0")
+    ((name, probability),) = predicted(tmp_path, binary, tmp_path, *flags[1:])[1]
+    assert name == "-x7" and float(probability) == pytest.approx(1 - second_class[0].item(), abs=1e-5)
     put_text(tmp_path / "sample.csv", "id,target", "3,0", "99,0")
     assert "line 3: 99 is no image" in refusal(None, binary, *flags, module="imtrain.predict")
 

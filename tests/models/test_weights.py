@@ -1,7 +1,9 @@
 """Files of weights as other tools save them, and model files as people write them."""
 
 import argparse
+import collections
 import enum
+import functools
 import pathlib
 import subprocess
 
@@ -47,6 +49,16 @@ def loaded(model, content, tmp_path, classes=3, may_reset_head=False, **saving):
             "state_dict_ema": Net(3).state_dict(),
             "state_dict": net.state_dict(),
         },
+        lambda net: [
+            net.state_dict(),
+            {"new": functools.partial(torch.optim.Adam, lr=1), "last": collections.deque([1, 2])},
+        ],
+        lambda net: {
+            "net": net.state_dict(),
+            "optimizer": torch.optim.SGD(net.parameters()),
+            "log": collections.defaultdict(list, a=[1]),
+        },
+        lambda net: under("teacher.", Net(3).state_dict()) | under("student.", net.state_dict()),
         lambda net: {"best": np.float64(0.5), "losses": np.ones(3), "model_state_dict": net.state_dict()},
         lambda net: {
             "hyper_parameters": Settings(lr=1),
@@ -70,6 +82,14 @@ def test_the_state_is_found_by_the_models_own_names(tmp_path, wrap, is_zip):
 def test_a_model_that_was_saved_whole_gives_its_weights(tmp_path):
     source, model = Net(3), Net(3)
     assert not loaded(model, source, tmp_path) and difference(model.state_dict(), source.state_dict()) == 0
+
+
+def test_a_whole_file_that_cannot_be_read_safely_is_not_called_damaged(tmp_path):
+    torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "script.pt")
+    torch.save(Net(3).state_dict(), tmp_path / "newer.pt", pickle_protocol=4)
+    for file in tmp_path.iterdir():
+        with pytest.raises(UserError, match="save only its state dict"):
+            read_weights(file)
 
 
 def test_nothing_in_a_file_is_run(tmp_path):

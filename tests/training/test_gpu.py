@@ -99,3 +99,34 @@ def test_best_pth_gives_its_score_again(data, tmp_path):
     command = [sys.executable, "-m", "imtrain.predict", run.folder / "best.pth", data / "val"]
     rows = [line.split(",") for line in execute(command, env=GPU).output.splitlines()[1:]]
     assert 100 * sum(f"/{label}/" in path for path, label, _ in rows) / 21 == pytest.approx(again.result["top1"])
+
+
+def test_several_labels_and_a_long_size(base, tmp_path):
+    flags = [*base, "--multi_label", "--input_image_size", "16x32", "--cutmix", "--random_erase", "--class_weights"]
+    run, wanted = on_gpu(tmp_path / "gpu", *flags), train(tmp_path / "cpu", *flags)
+    assert difference(run.weights, wanted.weights) < 1e-4 and run.result == pytest.approx(wanted.result, abs=1e-3)
+
+
+@pytest.fixture(scope="module")
+def two_gpus():
+    if execute(
+        [sys.executable, "-c", "import torch; assert torch.cuda.device_count() > 1"], status=None, env=GPU
+    ).status:
+        pytest.skip("needs two GPUs")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "flags"),
+    [
+        ("torchrun", "--model_kwargs batch_norm=False unused=True"),
+        ("torchrun", "--sync_bn"),
+        ("torchrun", "--sync_bn --compile on"),
+        ("torchrun", "--model_kwargs batch_norm=False --compile on --batches_per_allreduce 2"),
+        ("horovod-gloo", "--sync_bn"),
+    ],
+)
+def test_two_gpus_train_the_model_of_one_process_over_nccl(base, two_gpus, tmp_path, launcher, flags):
+    flags = [*base, "--epochs", 2, *flags.split()]
+    run = launch(launcher, 2, tmp_path / "gpus", *flags, env=GPU | {"NCCL_DEBUG": "INFO"})
+    assert "nranks 2" in run.output and "is slow" not in run.output and run.column("rank_wait")[0] > 0
+    assert difference(run.weights, train(tmp_path / "cpu", *flags, "--compile", "off").weights) < 1e-3

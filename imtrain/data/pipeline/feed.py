@@ -13,6 +13,7 @@ from torch import Tensor
 
 from imtrain.cluster.interface import Cluster
 from imtrain.cluster.stopping import StopSignal
+from imtrain.cluster.voting import RollingVote
 from imtrain.data.pipeline.loader import Batch, Loader
 from imtrain.data.pipeline.mixing import MixFlags, draw_mix, leading_labels, mix_targets
 from imtrain.data.pipeline.normalising import Normaliser
@@ -38,8 +39,6 @@ class TrainingBatch(NamedTuple):
 
 
 class ValidationBatch(NamedTuple):
-    """It may be empty: unreadable images are left out, and a rank may have none left."""
-
     images: Tensor
     labels: Tensor
     indices: np.ndarray
@@ -106,12 +105,27 @@ class Feed:
             targets = mix_targets(batch.labels, mix, self.mixing.num_classes)
             yield TrainingBatch(images, targets, leading_labels(batch.labels, mix))
 
-    def validation(self, split: str) -> Iterator[ValidationBatch]:
-        """This rank's share of the validation or test images. All ranks get the same number of batches."""
-        views = self.loader.views[split]
+    def validation(self, split: str, stop: StopSignal) -> Iterator[ValidationBatch]:
+        """This rank's share of the validation or test images. Each rank goes through its own at its own pace."""
+        views, vote = self.loader.views[split], RollingVote(self.cluster)
         requests = evaluation_requests(len(views.split), self.loader.batch_size, self.cluster.rank, self.cluster.size)
+
+        def flags() -> tuple[bool, bool]:
+            return stop.is_wanted(self.cluster), self.has_news
+
+        def follow(results: Iterator[list[bool]]) -> None:
+            for stops, has_news in results:
+                stop.agreed = stops
+                if has_news:
+                    self.share_news(stop.agreed)
+                if stop.agreed:
+                    raise Stopped
+
         for batch in self._batches(split, requests, views.max_size):
-            yield ValidationBatch(self.normaliser.plain(batch.pixels), batch.labels, batch.indices)
+            if len(batch.indices):  # Unreadable images are left out, and a rank may have none left.
+                yield ValidationBatch(self.normaliser.plain(batch.pixels), batch.labels, batch.indices)
+            follow(vote.look(flags))
+        follow(vote.finish(flags))
 
     def rate(self, updates: Iterable[Update], size: Size, epoch: int) -> float:
         """The images per second that the loaders of all ranks make when nothing takes them."""

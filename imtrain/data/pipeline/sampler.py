@@ -89,7 +89,7 @@ class TrainingSampler:
 
 
 def evaluation_requests(total: int, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Request]:
-    """Each image once, with no padding. All ranks get as many batches, some perhaps empty, to stay in step."""
+    """Each image once, with no padding. A rank's last batch may be empty."""
     requests = []
     for rank_0_start in range(0, total, batch_size * ranks):
         own_start = rank_0_start + rank * batch_size

@@ -97,7 +97,7 @@ class Archives:
         if not (numbers := self._to_convert()):
             return
         for number in numbers:
-            for outdated in cache_dir().glob(f"{self.readable[number].name.split('.')[0]}.*{SHARD_SUFFIX}"):
+            for outdated in cache_dir().glob(f"*{self.readable[number].name.split('.')[0]}.*"):  # Partial ones too.
                 outdated.unlink()
         needed = SPARE_ROOM * sum(self.files[number].stat().st_size for number in numbers)
         if needed > (free := shutil.disk_usage(cache_dir()).free):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from imtrain.data.sources.flags import SourceFlags
 from imtrain.data.sources.labels import is_yes_or_no, says_yes
-from imtrain.data.sources.split_names import split_of
+from imtrain.data.sources.split_names import is_split_name, split_of
 from imtrain.data.sources.tables import (
     ID_HEADER,
     IMAGE_HEADER,
@@ -23,7 +23,7 @@ LABEL_HEADER = re.compile(r"labels?")
 OTHER_LABEL_HEADER = re.compile(r"(class|category|label)(name|id)?|cls|classes|targets?|tags?|predictionstring")
 INDEX_HEADER = re.compile(r"|index|unnamed\d+|indexlevel\d+")
 SPLIT_HEADER = re.compile(r"(data)?split|partition|subset")
-SPLIT_SWITCH_HEADER = re.compile(r"is(train|val|test).*|valid|validation")
+SPLIT_SWITCH_HEADER = re.compile(r"is(train|val|test).*|train(ing)?|val(id|idation)?|test(ing)?")
 
 
 class NoLabels(UserError):
@@ -103,11 +103,16 @@ def image_column(table: Table, flags: SourceFlags, names_image: NamesImage) -> i
 
 
 def _split_column(table: Table, free: list[int]) -> int | None:
+    are_switches = {column: all(map(is_yes_or_no, set(table.columns[column]))) for column in free}
+
     def states_splits(column: int) -> bool:
         cells, word = set(table.columns[column]) - {""}, table.word(column)
-        if SPLIT_SWITCH_HEADER.fullmatch(word):
-            return all(map(is_yes_or_no, cells))
-        are_splits = all(isinstance(cell, str) and split_of(cell) for cell in cells)
+        if are_switches[column] and not SPLIT_HEADER.fullmatch(word):
+            # Among other columns of 0 and 1, `train` is a class.
+            is_class = len(free) > 1 and all(are_switches.values()) and not _with_header(table, free, LABEL_HEADER)
+            return bool(SPLIT_SWITCH_HEADER.fullmatch(word)) and (word.startswith("is") or not is_class)
+        plain = {split_of(cell) for cell in cells if isinstance(cell, str) and is_split_name(cell)}
+        are_splits = len(plain) > 1 or all(isinstance(cell, str) and split_of(cell) for cell in cells)
         return bool(SPLIT_HEADER.fullmatch(word)) or (are_splits and not is_label_header(word))
 
     found = list(filter(states_splits, free))
@@ -151,6 +156,8 @@ def choose_columns(table: Table, flags: SourceFlags, image: int | None) -> Colum
             c for c in _with_header(table, free, pattern) if len(set(table.columns[c])) == len(table.columns[c])
         ]
         free = [column for column in free if column not in counters]
+    if image and not table.header and list(table.columns[0]) == [str(n + 1) for n in range(len(table.columns[0]))]:
+        free = [column for column in free if column != 0]
     split = _split_column(table, free) if split is None else split
     return Columns(image, labels or _label_columns(table, [c for c in free if c != split], flags), split, group)
 
@@ -158,7 +165,7 @@ def choose_columns(table: Table, flags: SourceFlags, image: int | None) -> Colum
 def read_splits(table: Table, column: int) -> list[str]:
     """Each row's split. True stands for validation, unless the header says what it stands for."""
     word, cells = table.word(column), table.columns[column]
-    if_true = "train" if word.startswith("istrain") else "test" if word.startswith("istest") else "val"
+    if_true = next((split for split in ("train", "test") if word.removeprefix("is").startswith(split)), "val")
     are_switches = all(map(is_yes_or_no, set(cells)))
     meanings = {}
     for cell in dict.fromkeys(cells):

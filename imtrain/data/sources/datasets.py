@@ -15,7 +15,7 @@ from imtrain.data.sources.folders import has_open_order
 from imtrain.data.sources.history import ALWAYS_TRAINED, Draw, History
 from imtrain.data.sources.layouts import find_source
 from imtrain.data.sources.separating import LeftOut, separate
-from imtrain.data.sources.source import Reader, Source
+from imtrain.data.sources.source import Source
 from imtrain.data.sources.split import Split
 from imtrain.data.sources.split_names import split_of
 from imtrain.system.errors import UserError
@@ -88,23 +88,20 @@ def training_data(flags: DataFlags, past: History) -> Data:
         raise UserError(
             "the data has no training split. Name it with --train_dir or --train_list, or use --evaluate_only."
         )
-    pool, draw = naming.with_final_classes(naming.as_flagged(source.train(), flags), flags), None
-    wholes = [pool]
-
-    def read(reader: Reader) -> Split:
-        wholes.append(naming.as_flagged(reader(), flags, pool.multi_label))
-        return wholes[-1]
-
+    whole = naming.as_flagged(source.read_all(), flags)
+    pool, draw = naming.with_final_classes(whole["train"], flags), None
     if source.val is None or flags.num_cv_folds or _keeps_its_hold_out(pool, past):
         pool = with_contents(pool)
-        draw, is_val = _draw(pool, flags, past)
-        splits, others = {"train": pool.subset(~is_val), "val": pool.subset(is_val)}, [source.test, source.val]
+        # Images that are test images too are not held out, as those would have a part in choosing best.pth.
+        tests = [_given(whole[name]) for name in ("test", "val") if name in whole][:1]
+        draw, is_val = _draw(pool, flags, past.joined(History(t.digests) for t in tests if t.contents is not None))
+        splits, others = {"train": pool.subset(~is_val), "val": pool.subset(is_val)}, ["test", "val"]
     else:
-        val = _given(read(source.val)).relabel(pool.classes, "the training split")
-        splits, others = {"train": _given(pool), "val": val}, [source.test]
+        val = _given(whole["val"]).relabel(pool.classes, "the training split")
+        splits, others = {"train": _given(pool), "val": val}, ["test"]
         if flags.group_column and val.stored_groups is None:
             raise UserError(f"{val.root} has no groups for --group_column. Give a --val_list with that column.")
-    beside = [split for reader in others if reader and len(split := read(reader))]
+    beside = [whole[name] for name in others if name in whole]
     splits |= dict(zip(("test", "spare"), map(_given, beside), strict=False))
 
     kept, left_out = separate(splits, past)
@@ -128,7 +125,7 @@ def training_data(flags: DataFlags, past: History) -> Data:
         left_out=[each for each in left_out if each.split != "spare"],
         is_drawn=draw is not None,
         has_16_bit_scale=source.has_16_bit_scale,
-        notes=source.notes(wholes),
+        notes=source.notes(list(whole.values())),
         has_open_order=has_open_order(pool) and not flags.classes,
     )
 
@@ -173,9 +170,9 @@ def evaluation_data(flags: DataFlags, past: History, run: TrainedOn | None) -> D
     read = source.train if source.train and wants_pool else source.val
     if read is None:
         raise UserError(f"there are no labelled images in {flags.data_dir}. Give --val_dir or --val_list.")
-    split = naming.as_flagged(read(), flags)
-    test = naming.as_flagged(source.test(), flags) if source.test and flags.names("test") else None
-    notes = source.notes([split, test] if test else [split])
+    whole = {"val": read()} | ({"test": source.test()} if source.test and flags.names("test") else {})
+    whole = naming.as_flagged(whole, flags)
+    split, test, notes = whole["val"], whole.get("test"), source.notes(list(whole.values()))
     if len(past.seen) or asks_for_part:
         split = with_contents(split)
     split = _labelled_for_weights(split, read is source.val, source, flags, run)

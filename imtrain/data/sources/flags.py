@@ -40,7 +40,14 @@ class SourceFlags:
     @property
     def reading(self) -> str:
         """All that decides how a table is read, for the index."""
-        return repr([*(getattr(self, name) for name in COLUMN_FLAGS), self.multi_label, self.keeps_cells_whole])
+        return repr(
+            [
+                *(getattr(self, name) for name in COLUMN_FLAGS),
+                self.multi_label,
+                self.keeps_cells_whole,
+                bool(self.classes),
+            ]
+        )
 
 
 SOURCE_FLAGS = [field.name for field in dataclasses.fields(SourceFlags) if field.name != "given"]

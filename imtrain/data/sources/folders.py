@@ -9,11 +9,13 @@ import numpy as np
 
 from imtrain.data.sources.index import Listing
 from imtrain.data.sources.split import Split, normal_name, plain_number, sorted_classes
+from imtrain.data.sources.split_names import is_split_name, split_of
 from imtrain.data.sources.trees import ARCHIVE_SUFFIXES, Tree
 from imtrain.system.errors import UserError, some_of
 
 KIND = "folders"
 PLAIN_FOLDERS = ("images", "imgs", "img", "jpegimages")  # Such a name tells no class.
+UNLABELLED = re.compile(r"un(label+ed|sorted)", re.IGNORECASE)
 MASK = re.compile(r"(.+)[_-]mask(?:_\d+)?\.\w+", re.IGNORECASE)
 
 
@@ -35,9 +37,10 @@ def list_class_folders(tree: Tree, root: Path) -> Listing:
     visited = [str(root), *(str(root / name) for name in (*folders, *content.dead_links))]
     images = [[f"{folder}/{name}" for name in tree.images(root / folder, visited)] for folder in folders]
     labels = np.array([number[plain_number(class_of(name))] for name in folders], np.int32)
-    return Listing(
-        [name for group in images for name in group], labels.repeat(list(map(len, images))), classes, visited
-    )
+    names = [name for group in images for name in group]
+    deeper = next((name for group in images for name in group[:1] if name.count("/") > 1), None)
+    notes = (f"Classes are the top folders in {root.name}/, also for images that lie deeper, such as {deeper}.",)
+    return Listing(names, labels.repeat(list(map(len, images))), classes, visited, notes=notes if deeper else ())
 
 
 def check_one_reading(names: list[str], root: Path) -> None:
@@ -59,8 +62,16 @@ def check_one_reading(names: list[str], root: Path) -> None:
         raise UserError(
             f"{some_of(list(inside), 3)} hold the same sub-folders ({some_of(shared)}), so either may be the classes. "
             f"{as_they_are} If they are splits, give one as --train_dir and one as --val_dir. "
-            f"Leave masks and the like out with --exclude '*/{shared[-1]}/*'."
+            "If the inner ones are the classes, list the images' paths as --train_list. "
+            "Leave masks and the like out with --exclude, as in '*/masks/*'."
         )
+    for outer, inner_names in inside.items():
+        is_split = split_of(outer) in ("val", "test") and (inner_names or is_split_name(outer))
+        if is_split or UNLABELLED.fullmatch(outer):
+            raise UserError(
+                f"{root / outer} does not look like a class. Leave it out with --exclude '{outer}/*', "
+                f"or give it as --val_dir or --test_dir. {as_they_are}"
+            )
     if len(inside) > 1 and (plain := [name for name in inside if name.lower() in PLAIN_FOLDERS]):
         raise UserError(
             f"{root / plain[0]} does not look like a class. Give a table of labels with --train_list. {as_they_are}"

@@ -2,21 +2,22 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from imtrain.data.sources.files import digest_of
 from imtrain.data.sources.flags import SourceFlags
-from imtrain.data.sources.split import NO_CLASS, is_number, normal_name, plain_number, sorted_classes
+from imtrain.data.sources.split import NO_CLASS, normal_name, plain_number, sorted_classes
 from imtrain.data.sources.tables import Cell, Table
+from imtrain.data.sources.tags import cell_of_tags, quoted_list, tags_in, vectors_in
 from imtrain.system.errors import UserError
 
-BOXES_HEADER = "predictionstring"  # Kaggle's ImageNet: the class, followed by bounding boxes.
-EMPTY = re.compile(r"|-|#?n/?a|nan|null|-?inf", re.IGNORECASE)
+BOXES_HEADER, WORDS_PER_BOX = "predictionstring", 5  # Kaggle's: each class is followed by its bounding box.
+EMPTY = re.compile(r"|-|\[\]|#?n/?a|nan|null|-?inf", re.IGNORECASE)
 FORMULA_ERROR = re.compile(r"#.+[!?]")
 THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
-TAG_MARKS = re.compile(r"[,;|]")
 YES, NO = ("1", "true", "yes", "x"), ("0", "-1", "false", "no", "")
 
 Tags = tuple[str, ...]
@@ -35,81 +36,53 @@ def is_yes_or_no(cell: Cell) -> bool:
     return isinstance(cell, str) and plain_number(cell).lower() in YES + NO
 
 
-def _pieces(cell: str) -> list[str]:
-    """Between the marks. pandas writes a list as ['a', 'b']."""
-    if cell.startswith("[") and cell.endswith("]"):
-        cell = re.sub(r"['\"]\s+['\"]", ",", cell[1:-1])
-    return [piece for piece in (each.strip(" '\"") for each in TAG_MARKS.split(cell)) if piece]
-
-
-def _tags_in(cells: Collection[str]) -> dict[str, list[str]]:
-    """Spaces part tags too. But where a table has other marks, `golden retriever` is one tag, as its words are none."""
-    pieces = {cell: _pieces(cell) for cell in cells}
-    has_marks = any(len(each) > 1 or cell.startswith(("['", '["')) for cell, each in pieces.items())
-    between_marks = {piece for each in pieces.values() if len(each) > 1 for piece in each}
-    known = {piece for each in pieces.values() for piece in each}
-
-    def parted(piece: str) -> list[str]:
-        words = piece.split()
-        is_name = has_marks and (piece in between_marks or known.isdisjoint(words)) and not known.issuperset(words)
-        return [piece] if is_name else words
-
-    return {cell: [tag for piece in each for tag in parted(piece)] for cell, each in pieces.items()}
-
-
-def _cell_of_tags(labels: Collection[str], header: str) -> str | None:
-    """One that seems to hold several tags. Names of several words are not made of other labels, in any order."""
-    words = {label: " ".join(_pieces(label)).split() for label in labels if not is_number(label)}
-    several = [label for label in words if len(words[label]) > 1]
-    for label in several:
-        are_labels = all(word in labels for word in words[label]) or all(map(is_number, words[label]))
-        if are_labels or re.search(r"[;|]|^\[|\S,\S", label) or header == "tags":
-            return label
-    places: dict[str, set[tuple[int, int]]] = {}
-    for each in words.values():
-        for place, word in enumerate(each):
-            places.setdefault(word, set()).add((place, len(each) - place))
-    # A word of a name keeps its distance from the start or from the end.
-    moving = {word for word, found in places.items() if all(len(set(side)) > 1 for side in zip(*found, strict=True))}
-    return next((label for label in several if moving & set(words[label])), None) if len(words) >= len(places) else None
-
-
-def _from_one_column(table: Table, column: int, flags: SourceFlags) -> list[Tags]:
+def _names_in_texts(
+    table: Table, column: int, texts: list[str], flags: SourceFlags, is_long: bool
+) -> dict[str, list[str]]:
     cells = table.columns[column]
-    meanings = {cell: cell for cell in set(cells) if isinstance(cell, tuple)}
-    texts = [cell for cell in dict.fromkeys(cells) if isinstance(cell, str)]
     for cell in texts:
         if FORMULA_ERROR.fullmatch(cell):
             raise table.error(cells.index(cell), f"{cell} is no label. Mend the cell.")
         if THOUSANDS.fullmatch(cell) and not flags.multi_label:
             raise table.error(cells.index(cell), f"the label {cell!r} can be read in two ways. Write plain digits.")
-    filled = [cell for cell in texts if not EMPTY.fullmatch(cell)]
     if table.word(column) == BOXES_HEADER:
-        words = {cell: cell.split()[:1] for cell in filled}
-    elif flags.multi_label:
-        words = _tags_in(filled)
-    else:
-        words = {cell: _pieces(cell) if re.fullmatch(r"\[['\"][^,]*['\"]\]", cell) else [cell] for cell in filled}
-        labels = {plain_label(each[0]): cell for cell, each in words.items()}
-        if not flags.keeps_cells_whole and (suspect := _cell_of_tags(labels, table.word(column))):
-            raise table.error(
-                cells.index(labels[suspect]),
-                f"{suspect!r} seems to be several tags. Give --multi_label, or --no_multi_label if it is one class.",
-            )
-    tags: dict[Cell, Tags] = {cell: tuple(map(plain_label, each)) for cell, each in (words | meanings).items()}  # type: ignore[operator]
+        return {cell: cell.split()[::WORDS_PER_BOX][: None if flags.multi_label else 1] for cell in texts}
+    if flags.multi_label and not is_long:
+        return tags_in(texts)
+    labels = {plain_label(cell): cell for cell in texts}
+    if not (flags.multi_label or flags.keeps_cells_whole) and (suspect := cell_of_tags(labels, table.word(column))):
+        raise table.error(
+            cells.index(labels[suspect]),
+            f"{suspect!r} seems to be several tags. Give --multi_label, or --no_multi_label if it is one class.",
+        )
+    return {cell: [cell] for cell in texts}
+
+
+def _from_one_column(table: Table, column: int, flags: SourceFlags, is_long: bool) -> list[Tags]:
+    cells = table.columns[column]
+    filled = [cell for cell in dict.fromkeys(cells) if cell and (isinstance(cell, tuple) or not EMPTY.fullmatch(cell))]
+    names: Mapping[Any, Sequence[str]] | None = vectors_in(filled)
+    if names is None:
+        lists = {cell: cell if isinstance(cell, tuple) else quoted_list(cell) for cell in filled}
+        texts = [str(cell) for cell in filled if lists[cell] is None]
+        names = {cell: each for cell, each in lists.items() if each} | _names_in_texts(
+            table, column, texts, flags, is_long
+        )
+    tags = {cell: tuple(map(plain_label, each)) for cell, each in names.items()}
     return [tags.get(cell, ()) for cell in cells]
 
 
 def _from_switches(table: Table, columns: list[int]) -> list[Tags]:
     is_set = np.zeros((len(table.columns[0]), len(columns)), bool)
+    has_zeros = any(plain_number(str(cell)) == "0" for column in columns for cell in set(table.columns[column]))
     for number, column in enumerate(columns):
         cells = table.columns[column]
         values = {cell: plain_number(str(cell)) for cell in dict.fromkeys(cells)}
         # Beside 0, a -1 stands for a doubt.
-        odd = [c for c, value in values.items() if not is_yes_or_no(c) or (value == "-1" and "0" in values.values())]
+        odd = [c for c, value in values.items() if not is_yes_or_no(c) or (value == "-1" and has_zeros)]
         if odd:
-            message = f"{odd[0]!r} in the column {table.name(column)} is neither 0 nor 1. Check --label_column."
-            raise table.error(cells.index(odd[0]), message)
+            message = f"{odd[0]!r} in the column {table.name(column)} is neither 0 nor 1."
+            raise table.error(cells.index(odd[0]), f"{message} Write one of them, or leave the column out.")
         yes = set(filter(says_yes, values))
         is_set[:, number] = [cell in yes for cell in cells]
     names = np.array(switch_classes(table, columns), object)
@@ -122,16 +95,12 @@ def switch_classes(table: Table, columns: list[int]) -> list[str]:
     return [plain_label(table.name(column)) for column in columns]
 
 
-def read_tags(table: Table, columns: list[int], flags: SourceFlags) -> list[Tags]:
-    """For each row. Without --multi_label, there is one tag or none."""
-    rows = _from_switches(table, columns) if len(columns) > 1 else _from_one_column(table, columns[0], flags)
-    if (
-        not flags.multi_label
-        and (several := next((row for row, tags in enumerate(rows) if len(tags) > 1), None)) is not None
-    ):
-        raise table.error(
-            several, f"the image is {' and '.join(rows[several])}. Give --multi_label, or another --label_column."
-        )
+def read_tags(table: Table, columns: list[int], flags: SourceFlags, is_long: bool = False) -> list[Tags]:
+    """For each row. Without --multi_label, there is one tag or none. A table that `is_long` has a row for each tag."""
+    rows = _from_switches(table, columns) if len(columns) > 1 else _from_one_column(table, columns[0], flags, is_long)
+    for row, tags in enumerate([] if flags.multi_label else rows):
+        if len(tags) > 1:
+            raise table.error(row, f"the image is {' and '.join(tags)}. Give --multi_label, or another --label_column.")
     return rows
 
 
@@ -144,12 +113,15 @@ def read_groups(cells: Sequence[Cell]) -> list[int]:
     return [numbers[cell] for cell in cells]
 
 
-def find_classes(rows: Iterable[Tags], table: Table) -> list[str]:
+def find_classes(rows: Iterable[Tags], table: Table, are_named: bool) -> list[str]:
+    """Unless the classes `are_named` elsewhere, two that are spelled nearly alike are taken for a slip."""
     classes = sorted_classes(name for tags in set(rows) for name in tags)
     spelling: dict[str, str] = {}
-    for name in classes:
+    for name in [] if are_named else classes:
         if (other := spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
-            raise UserError(f"{table.file} has both {other!r} and {name!r}. Spell them alike, or rename one class.")
+            raise UserError(
+                f"{table.file} has both {other!r} and {name!r}. Spell them alike, or list both in --classes."
+            )
     return classes
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from imtrain.data.sources.index import Listing
 from imtrain.data.sources.labels import (
     Tags,
     find_classes,
+    is_yes_or_no,
     number_labels,
     plain_label,
     read_groups,
@@ -35,9 +37,18 @@ class _Image(NamedTuple):
 
 
 def labelled_rows(
-    table: Table, columns: Columns, names: list[str | None], tags: list[Tags], flags: SourceFlags, split: str
+    table: Table,
+    columns: Columns,
+    names: list[str | None],
+    tags: list[Tags],
+    flags: SourceFlags,
+    split: str,
+    declared: Sequence[str] = (),
 ) -> Listing:
-    """`names` has each row's image, or None for a row to pass over. `split` is for a table without that column."""
+    """`names` has each row's image, or None for a row to pass over. `split` is for a table without that column.
+
+    `declared` are the classes in their order, where the format has a list of them.
+    """
     splits = [split] * len(names) if columns.split is None else read_splits(table, columns.split)
     groups = [0] * len(names) if columns.group is None else read_groups(table.columns[columns.group])
     labelled = {own for own, own_tags in zip(splits, tags, strict=True) if own_tags}
@@ -49,7 +60,7 @@ def labelled_rows(
         if name is None or (image.split == "test" and "test" not in labelled):  # As in a competition.
             continue
         if not image.tags and not flags.multi_label:
-            raise table.error(row, f"{name} has no label. Give it one or remove the row.")
+            raise table.error(row, f"{name} has no label. Give it one, remove the row, or give --multi_label.")
         if (earlier := images.setdefault(name, image)) == image:
             continue
         if earlier.split != image.split or earlier.group != image.group:
@@ -65,14 +76,20 @@ def labelled_rows(
         raise UserError(f"no image of {table.file} is left. Check --exclude.")
     order = sorted(images)
     rows = [images[name].tags for name in order]
-    declared = [tuple(switch_classes(table, columns.labels))] if len(columns.labels) > 1 else []
-    classes = find_classes([*rows, *declared], table)
+    headers = tuple(switch_classes(table, columns.labels)) if len(columns.labels) > 1 else ()
+    classes = list(declared) or find_classes([*rows, headers], table, are_named=bool(flags.classes))
     arrays = {"splits": np.array([SPLITS.index(images[name].split) for name in order], np.int8)}
     if columns.group is not None:
         arrays["groups"] = np.array([images[name].group for name in order], np.int64)
     note = f"Columns of {table.file.name}: {columns.describe(table)}"
     return Listing(
-        order, number_labels(rows, classes, flags.multi_label), classes, [], arrays, (note,), flags.multi_label
+        order,
+        number_labels(rows, classes, flags.multi_label),
+        classes,
+        [],
+        arrays,
+        (note,),
+        bool(declared or headers or flags.multi_label),
     )
 
 
@@ -107,13 +124,42 @@ def _find_files(table: Table, columns: Columns, finder: ImageFinder, split: str)
 
 
 def _folders_as_labels(table: Table, names: list[str | None]) -> list[Tags]:
-    folders = [os.path.basename(os.path.dirname(name or "")) for name in names]
+    paths = [os.path.dirname(name or "") for name in names]
+    folders = list(map(os.path.basename, paths))
+    by_name: dict[str, list[str]] = {}
+    for path in sorted(set(paths) - {""}):
+        by_name.setdefault(os.path.basename(path), []).append(path)
+    namesakes = [each for each in by_name.values() if len(each) > 1]
+    if namesakes and len({path.count("/") for each in by_name.values() for path in each}) > 1:
+        raise UserError(
+            f"{table.file} has no labels, and {some_of(namesakes[0], 2)} may be one class or two. Add a column."
+        )
     tags = {folder: (plain_label(folder),) if folder else () for folder in set(folders)}
     if any(is_label_header(table.word(column)) for column in range(len(table.columns))):
         raise NoLabels(f"the column of labels in {table.file} is empty. Fill it in.")
     if len(tags.keys() - {""}) < 2 or all(map(split_of, tags.keys() - {""})):
         raise NoLabels(f"{table.file} has no column of labels, and its images are not in class folders. Add one.")
     return [tags[folder] for folder in folders]
+
+
+def _has_a_row_for_each_tag(table: Table, columns: Columns, flags: SourceFlags) -> bool:
+    def differs_within_an_image(column: int) -> bool:
+        return len(set(zip(images, table.columns[column], strict=True))) > len(set(images))
+
+    images = table.columns[columns.image or 0]
+    if len(columns.labels) != 1 or not differs_within_an_image(columns.labels[0]):
+        return False
+    for column in [] if flags.label_column else range(len(table.columns)):
+        if (
+            column not in columns.labels
+            and all(map(is_yes_or_no, set(table.columns[column])))
+            and differs_within_an_image(column)
+        ):
+            raise UserError(
+                f"the column {table.name(column)} of {table.file} may say that a row's label is absent. "
+                f"Remove such rows. If all rows count, give --label_column {table.name(columns.labels[0])}."
+            )
+    return True
 
 
 def list_table(file: Path, finder: ImageFinder, flags: SourceFlags, split: str) -> Listing:
@@ -134,7 +180,8 @@ def list_table(file: Path, finder: ImageFinder, flags: SourceFlags, split: str) 
         raise NotAList(_missing_message(table, image, absent, finder))
     columns = choose_columns(table, flags, image)
     names, missing = _find_files(table, columns, finder, split)
-    tags = read_tags(table, columns.labels, flags) if columns.labels else _folders_as_labels(table, names)
+    is_long = flags.multi_label and _has_a_row_for_each_tag(table, columns, flags)
+    tags = read_tags(table, columns.labels, flags, is_long) if columns.labels else _folders_as_labels(table, names)
     if missing:  # A line such as `Total,60` must not add a class.
         with_file = Counter(name for each in tags for name in each) - Counter(n for row in missing for n in tags[row])
         for row in missing:

@@ -39,16 +39,19 @@ def open_order(classes: list[str], whose: str) -> UserError:
     )
 
 
-def _with_names(split: Split, file: str) -> Split:
-    """Labels that are numbers, and not among the file's names, count its lines from 0."""
-    names, numbers = read_classes(file), list(map(plain_number, split.classes))
-    if not all(map(str.isdecimal, numbers)) or not set(numbers).isdisjoint(map(class_key, names)):
-        return split
-    if (highest := max(map(int, numbers))) >= len(names):
+def _names_of_numbers(classes: set[str], file: str) -> dict[str, str]:
+    """Labels that are numbers, and not among the file's names, count its lines."""
+    names, numbers = read_classes(file), set(map(plain_number, classes))
+    if not (numbers and all(map(str.isdecimal, numbers)) and numbers.isdisjoint(map(class_key, names))):
+        return {}
+    lowest, highest = min(map(int, numbers)), max(map(int, numbers))
+    first = int(lowest > 0 and highest == len(names))
+    if highest >= first + len(names) or (lowest == 1 and not first):
         raise UserError(
-            f"{split.root} has the label {highest}, and {file} names only 0 to {len(names) - 1}. Check --classes."
+            f"the labels go from {lowest} to {highest}, and {file} has {len(names)} names. "
+            "Give --classes a line for each number, or write the names in place of the numbers."
         )
-    return dataclasses.replace(split, classes=[names[int(number)] for number in numbers])
+    return {name: names[int(plain_number(name)) - first] for name in classes}
 
 
 def _with_rows_of_classes(split: Split) -> Split:
@@ -64,12 +67,16 @@ def _with_rows_of_classes(split: Split) -> Split:
     return dataclasses.replace(split, labels=rows[content])
 
 
-def as_flagged(split: Split, flags: SourceFlags, multi_label: bool = False) -> Split:
-    """A whole split, after --classes and --multi_label."""
-    if flags.classes:
-        split = _with_names(split, flags.classes)
-    wants_rows = (flags.multi_label or multi_label) and not split.multi_label and len(split)
-    return _with_rows_of_classes(split) if wants_rows else split
+def as_flagged(splits: dict[str, Split], flags: SourceFlags) -> dict[str, Split]:
+    """Whole splits, after --classes and --multi_label."""
+    classes = {name for split in splits.values() for name in split.classes}
+    name_of = _names_of_numbers(classes, flags.classes) if flags.classes else {}
+
+    def flagged(split: Split) -> Split:
+        split = dataclasses.replace(split, classes=[name_of.get(name, name) for name in split.classes])
+        return _with_rows_of_classes(split) if flags.multi_label and not split.multi_label else split
+
+    return {name: flagged(split) for name, split in splits.items()}
 
 
 def with_final_classes(train: Split, flags: SourceFlags) -> Split:

@@ -16,7 +16,7 @@ from imtrain.data.sources.flags import SourceFlags
 from imtrain.data.sources.index import Indexed, split_from_index
 from imtrain.data.sources.labels import plain_label, read_tags
 from imtrain.data.sources.lists import labelled_rows, parts_of
-from imtrain.data.sources.split import Split, renumbered
+from imtrain.data.sources.split import Split
 from imtrain.data.sources.split_names import split_of
 from imtrain.data.sources.tables import header_word, read_text, table_of_records
 from imtrain.system.errors import UserError
@@ -80,11 +80,10 @@ def _labelled(scan: Scan, archives: Archives, split: str) -> Indexed:
     table = table_of_records(first if len(archives.files) == 1 else first.parent, scan.fields, scan.names.__getitem__)
     if not scan.names or not (columns := choose_columns(table, flags, None)).labels:
         raise NoLabels(f"{first} holds no labelled images. Check --label_column.")
-    listing = labelled_rows(table, columns, list(scan.names), read_tags(table, columns.labels, flags), flags, split)
-    declared = _declared_classes(first, table.name(columns.labels[0]))
-    if declared and set(listing.classes) <= set(declared):
-        ordered = np.array([declared.index(name) for name in listing.classes])
-        listing = listing._replace(labels=renumbered(listing.labels, ordered), classes=declared, declares_classes=True)
+    tags, declared = read_tags(table, columns.labels, flags), _declared_classes(first, table.name(columns.labels[0]))
+    if not {name for each in set(tags) for name in each} <= set(declared):  # The files do not agree on them.
+        declared = []
+    listing = labelled_rows(table, columns, list(scan.names), tags, flags, split, declared)
     rows = {name: row for row, name in enumerate(scan.names)}
     if len(rows) < len(scan.names):
         raise UserError(f"{table.file} holds several images under one key. Write the shards with a key for each.")

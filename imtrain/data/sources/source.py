@@ -23,6 +23,10 @@ class Source:
     account: Callable[[list[Split]], list[str]] = lambda splits: []
     """From the splits that were read, to the summary's lines on all other images."""
 
+    def read_all(self) -> dict[str, Split]:
+        readers = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: read() for name, read in readers.items() if read}
+
     def notes(self, splits: list[Split]) -> list[str]:
         """For the summary. `splits` are whole, as they were read."""
         return [*dict.fromkeys(note for split in splits for note in split.notes), *self.account(splits)]

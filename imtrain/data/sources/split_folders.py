@@ -20,7 +20,7 @@ from imtrain.system.errors import UserError, some_of
 
 KAGGLE_LABELS, KAGGLE_DEPTH = "LOC_val_solution.csv", 4  # Of ILSVRC/Data/CLS-LOC/val.
 OWN_TABLE = "metadata"  # Hugging Face's name for the table inside a split's folder.
-PLACEHOLDERS = re.compile(r"sample|submission", re.IGNORECASE)
+NOT_LABELS = re.compile(r"sample|submission|readme|licen[cs]e", re.IGNORECASE)
 TABLES_TO_TRY = 10
 
 
@@ -37,9 +37,7 @@ def step_in(tree: Tree, folder: Path, classes: Collection[str] = ()) -> Path:
 def _tables_from(tree: Tree, folder: Path) -> list[Path]:
     """Those in the folder and above it, up to the data folder."""
     folders = [each for each in (folder, *folder.parents) if each.is_relative_to(tree.root)]
-    tables = [
-        file for each in folders for file in tree.files(each, TABLE_SUFFIXES) if not PLACEHOLDERS.search(file.name)
-    ]
+    tables = [file for each in folders for file in tree.files(each, TABLE_SUFFIXES) if not NOT_LABELS.search(file.name)]
     return sorted(tables, key=lambda file: file.suffix == ".txt")
 
 
@@ -58,6 +56,20 @@ def named_classes(tree: Tree, folder: Path, split: str) -> Split:
     """The folders in it are the classes."""
     inner = step_in(tree, folder)
     return class_folders(tree, inner) if tree.image_folders(inner, 1) else _without_labels(tree, folder, split)
+
+
+def _agrees_with_folders(file: Path, finder: ImageFinder, images: int) -> bool:
+    """Or says nothing about their images."""
+    try:
+        listed = list_table(file, finder, SourceFlags(), "train")
+    except (NotAList, NoLabels):
+        return True
+    except UserError:
+        return False
+    pairs = {(name.partition("/")[0], label) for name, label in zip(listed.names, listed.labels, strict=True)}
+    split = split_of(file.stem)
+    divides = listed.arrays["splits"].any() or split in ("val", "test") or (split and len(listed.names) < 0.95 * images)
+    return not divides and all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
 
 
 class Layout:
@@ -106,35 +118,35 @@ class Layout:
     def _unnamed_tables(self, folder: Path) -> list[Path]:
         return [file for file in _tables_from(self.tree, folder) if str(file) not in map(self.flags.list_of, SPLITS)]
 
+    def _tables_beside(self, root: Path) -> list[Path]:
+        """Those that may label the class folders in `root`, or divide them. The training split's come first."""
+        tables = self._unnamed_tables(root)
+        if self.by_split:
+            return [file for file in tables if split_of(file.stem) == "train"]
+        for above in (each for each in root.parents if each.is_relative_to(self.tree.root)):  # Such as meta/test.txt.
+            for folder in (
+                above / name for name in self.tree.subfolders(above) if not root.is_relative_to(above / name)
+            ):
+                tables += [file for file in self._unnamed_tables(folder) if split_of(file.stem) and file not in tables]
+        return sorted(tables, key=lambda file: split_of(file.stem) != "train")
+
     def _check_tables_agree(self, listing: Listing, root: Path) -> None:
-        tables = self._unnamed_tables(root)[:TABLES_TO_TRY]
-        listing.sources.extend(map(str, (self.tree.root, *tables)))
+        tables = self._tables_beside(root)[:TABLES_TO_TRY]
+        listing.sources.extend(map(str, {self.tree.root, *tables, *(file.parent for file in tables)}))
         finder = ImageFinder(self.tree, root) if tables else None
         for file in tables:
             assert finder is not None
-            try:
-                listed = list_table(file, finder, SourceFlags(), "train")
-            except (NotAList, NoLabels):
-                continue
-            except UserError:
-                agrees = False
-            else:
-                pairs = {
-                    (name.partition("/")[0], label) for name, label in zip(listed.names, listed.labels, strict=True)
-                }
-                is_one_split = not listed.arrays["splits"].any() and split_of(file.stem) in ("train", None)
-                agrees = is_one_split and all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
-            if not agrees:
+            if not _agrees_with_folders(file, finder, len(listing.names)):
+                split = split_of(file.stem) or "train"
                 raise UserError(
-                    f"{file} lists these images, so their folders may not be the classes. "
-                    f"Give it as --train_list. To go by the folders, give {root} as --train_dir."
+                    f"{file} lists these images, so their folders may not tell their classes and splits. Give it as "
+                    f"--{split}_list, and others like it. To go by the folders, give {root} as --train_dir."
                 )
 
     def _found_classes(self, root: Path, split: str) -> Split:
         def check(listing: Listing) -> None:
-            if not self.by_split:
-                self._check_tables_agree(listing, root)
             if split == "train":
+                self._check_tables_agree(listing, root)
                 check_one_reading(listing.names, root)
 
         return class_folders(self.tree, root, check, f" found {split} {list(map(self.flags.list_of, SPLITS))}")

@@ -6,7 +6,7 @@ import re
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 SPLIT_OF_WORD = {
-    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["train", "training", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "eval", "evaluation"], "val"),
     **dict.fromkeys(["test", "testing", "holdout"], "test"),
 }

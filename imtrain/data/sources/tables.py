@@ -15,7 +15,8 @@ from imtrain.data.sources.split_names import is_split_name
 from imtrain.data.sources.trees import is_image_name
 from imtrain.system.errors import UserError, first_line
 
-SEPARATORS = ("\t", ",", ";", "|", " ", "\x1f")  # The last one leaves each line whole.
+SPACES_AFTER_PATH = "path "  # Spaces part the columns, but not the path that comes first.
+SEPARATORS = ("\t", ",", ";", "|", SPACES_AFTER_PATH, " ", "\x1f")  # The last one leaves each line whole.
 ROWS_TO_LOOK_AT = 200
 IMAGE_HEADER = re.compile(r"(image|img|photo|file|path)s?(file|name|path|id)?s?|fname")
 ID_HEADER = re.compile(r"id|idcode|name")
@@ -105,15 +106,14 @@ class _Row(NamedTuple):
 def _rows(text: str, separator: str) -> Iterator[_Row]:
     """Those that are neither empty nor a comment."""
     lines = io.StringIO(text, newline=None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines, delimiter=separator[-1], skipinitialspace=True)
     for cells in reader:
         cells = [cell.strip() for cell in cells]
-        if separator == " ":
+        if separator[-1] == " ":
             cells = list(filter(None, cells))
-            # Only the extension shows where a path with spaces ends. A number in front is a column of its own.
-            start = int(len(cells) > 1 and cells[0].isdecimal() and "/" in cells[1])
-            if end := next((place + 1 for place, cell in enumerate(cells) if is_image_name(cell)), 0):
-                cells[start:end] = [" ".join(cells[start:end])]
+        if separator == SPACES_AFTER_PATH:  # Only the extension shows where it ends.
+            end = next((place + 1 for place, cell in enumerate(cells) if is_image_name(cell)), 1)
+            cells[:end] = [" ".join(cells[:end])]
         while cells and not cells[-1]:
             cells.pop()
         if cells and not cells[0].startswith(("# ", "```")):
@@ -129,7 +129,10 @@ def _is_header(cells: list[str]) -> bool:
 def _first_data_row(rows: list[_Row], names_image: NamesImage) -> int | None:
     """Above it stand the header and any title."""
     for first, row in enumerate(rows):
-        if not _is_header(row.cells) and any(is_image_name(cell) or names_image(cell) for cell in row.cells):
+        is_count = len(row.cells) == 1 < len(rows[-1].cells) and row.cells[0].isdecimal()  # Of the rows to come.
+        if not (is_count or _is_header(row.cells)) and any(
+            is_image_name(cell) or names_image(cell) for cell in row.cells
+        ):
             below = {each for other in rows[first:] for each in enumerate(other.cells)}
             # An id whose file is missing looks like a header, but has a label that other rows have too.
             while first and not any(map(is_image_name, row.cells)) and not _is_header(rows[first - 1].cells):
@@ -190,7 +193,8 @@ def _text_table(file: Path, names_image: NamesImage, names_columns: bool, has_ta
     rows = list(_rows(text, separator))
     header, rows = _header([row.cells for row in rows[:first]]), rows[first:]
     rows = [row for row in rows if row.cells != header]  # Tables that were joined repeat their header.
-    if separator == " " and len(header) <= 2 and not names_columns:
+    starts_with_path = separator == SPACES_AFTER_PATH and mostly_images([row.cells[0] for row in rows], names_image)
+    if starts_with_path and len(header) <= 2 and not names_columns:
         if has_tags or len(header) == 2 or not _are_columns(rows):
             rows = [_Row(line, [path, " ".join(words)] if words else [path]) for line, (path, *words) in rows]
     width = max(len(row.cells) for row in rows)

@@ -67,6 +67,8 @@ def test_classes_may_sound_like_splits(tmp_path, names):
         (classes("", inner="day/") + classes("", inner="night/"), [], "--train_dir {root}", [16]),
         (classes("train", inner="images/") + classes("train", inner="masks/"), [], "--exclude */masks/*", [8]),
         (classes("") + [name.replace(".", "_mask.") for name in classes("")], [], "--exclude *mask*.*", [8]),
+        (classes("") + loose("test"), [], "--exclude test/*", [8]),
+        (classes("images"), ["meta/test.txt", "boot/0", "coat/0"], "--test_list meta/test.txt", [6, 2]),
         (classes("") + classes("again"), [], "--exclude again", [8]),
         (classes("train") + classes("val", 1) + classes("extra", 2), [], "--test_dir extra", [8, 2, 4]),
         (classes("train") + classes("val", 1) + classes("eval", 2), [], "--val_dir eval", [8, 4]),
@@ -126,6 +128,18 @@ def test_splits_can_lie_anywhere_and_flags_that_do_nothing_are_refused(tmp_path)
     for flags, message in ("--exclude hats", "matches no image"), ("--label_column 2", "needs a table"):
         with pytest.raises(UserError, match=message):
             load("--data_dir", tmp_path / "here", *flags.split())
+
+
+def test_labels_may_count_the_lines_of_classes_from_1(tmp_path):
+    put_images(tmp_path / "d", *classes("", names=["1", "2"]))
+    assert (
+        contents(
+            load("--data_dir", tmp_path / "d", "--classes", put_text(tmp_path / "names", "z", "a")).train
+        ).popitem()[1]
+        == "a"
+    )
+    with pytest.raises(UserError, match="from 1 to 2.*3 names"):
+        load("--data_dir", tmp_path / "d", "--classes", put_text(tmp_path / "names", "z", "a", "b"))
 
 
 def test_padded_numbers_are_one_class_and_a_file_can_name_and_order_them(tmp_path):

@@ -145,6 +145,9 @@ def test_two_readings_are_refused_and_the_named_flag_settles_it(numbered, tmp_pa
         ("usage", ["Training", "Training", "Training", "PrivateTest"], [], [9, 3]),
         ("is_valid", ["False", "False", "False", "True"], [], [9, 3]),
         ("is_training", ["1", "1", "1", "0"], [], [9, 3]),
+        ("train", ["True", "True", "True", "False"], [], [9, 3]),
+        ("test", ["0", "0", "0", "1"], [], [9, 3]),
+        ("official", ["trainval", "trainval", "trainval", "test"], [], [9, 3]),
         ("aside", ["0", "0", "0", "1"], ["--split_column", "aside"], [9, 3]),
     ],
 )
@@ -177,7 +180,6 @@ TAGS = [
     ["16 0", "7 1", "5", "3"],
     ["a;b", "c", "d", "e"],
     ["cat,dog", "bird", "fish", "ant"],
-    ["['cat', 'dog']", "['bird']", "['cat']", "['ant']"],
 ]
 
 
@@ -207,6 +209,9 @@ def test_several_tags_are_never_one_class_unasked(tmp_path, cells):
         (["hot dog;bun", "hot dog", "dog", "ice cream"], ["bun|hot dog", "hot dog", "dog", "ice cream"]),
         (["['hot dog', 'bun']", "[]", "['bun' 'egg']"], ["bun|hot dog", "", "bun|egg"]),
         (["10 2", "02", "1 200"], ["2|10", "2", "1|200"]),
+        (["['sand, dunes']", "['sea', 'sand, dunes']"], ["sand, dunes", "sand, dunes|sea"]),
+        (["0 1 0", "1 0 1", "0 0 0"], ["1", "0|2", ""]),
+        (["[0.0, 1.0, 0.0]", "[1, 0, 1]"], ["1", "0|2"]),
     ],
 )
 def test_tags_in_a_cell(tmp_path, cells, wanted):
@@ -218,6 +223,7 @@ def test_tags_in_a_cell(tmp_path, cells, wanted):
     [
         ("t.csv", ["image,a,b,c", "p0,1,1,0", "p1,0,0,0", "p2,0,1,1"]),
         ("t.txt", ["3", "a b c", "p0.png 1 1 -1", "p1.png -1 -1 -1", "p2.png -1 1 1"]),
+        ("t.csv", ["image,a,b,c,train", "p0,1,1,0,0", "p1,0,0,0,0", "p2,0,1,1,0"]),
         ("t.txt", ["p0.png a b", "p1.png", "p2.png c b"]),
         ("t.csv", ["image,tag", "p0,a", "p2,c", "p0,b", "p1,", "p2,b"]),
         ("t.jsonl", [json.dumps({"file": f"p{n}", "tags": list(tags)}) for n, tags in enumerate(["ab", "", "cb"])]),
@@ -262,3 +268,33 @@ def test_a_list_of_paths_alone_takes_the_folders_for_classes(tmp_path):
     assert contents(split) == {"images/apple pie/1.jpg": "apple pie", "images/waffles/3.jpg": "waffles"}
     with pytest.raises(UserError, match="no column of labels"):
         read_list(put_text(tmp_path / "t.txt", "1.jpg", "2.jpg"), tmp_path)
+    put_images(tmp_path, "c/church/indoor/4.jpg", "k/kennel/indoor/5.jpg", "a/abbey/6.jpg")
+    with pytest.raises(UserError, match="one class or two"):
+        read_list(put_text(tmp_path / "t.txt", "4.jpg", "5.jpg", "6.jpg"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags"),
+    [
+        (
+            [
+                "11",
+                "boot coat shirt",
+                *(f"{n}.png {' '.join('1' if n % 3 == k else '-1' for k in range(3))}" for n in range(12)),
+            ],
+            {},
+        ),
+        (["image_id class path", *(f"{n} {KINDS[n % 3]} {n}.png" for n in range(12))], {}),
+        ([f"p{n} {n}.png {KINDS[n % 3]} source" for n in range(12)], {"label_column": ["3"]}),
+        ([f"{n + 1} {n}.png {KINDS[n % 3]}" for n in range(12)], {}),
+    ],
+)
+def test_lists_with_spaces_and_more_than_a_path_and_a_label(numbered, tmp_path, lines, flags):
+    assert contents(read_list(put_text(tmp_path / "t.txt", *lines), tmp_path, **flags)) == numbered[1]
+
+
+def test_a_row_for_each_tag_keeps_names_whole_and_asks_about_a_column_of_absences(numbered, tmp_path):
+    file = put_text(tmp_path / "t.csv", "image,label", "0,golden retriever", "0,tennis ball", "1,cat")
+    assert read_list(file, tmp_path, multi_label=True).label_texts() == ["golden retriever|tennis ball", "cat"]
+    with pytest.raises(UserError, match="Confidence.*absent"):
+        read_list(put_text(file, "image,label,Confidence", "0,cat,1", "0,dog,0", "1,dog,1"), tmp_path, multi_label=True)
