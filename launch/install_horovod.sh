@@ -33,7 +33,7 @@ fi
 
 # The extension is tied to one torch and one Python, so both are in the cache key.
 build=$("$python" -c 'import sys, importlib.metadata as m; print(m.version("torch"), sys.implementation.cache_tag, sep="-")')
-build=horovod-$version-torch-$build-$features
+build=horovod-$version-patches2-torch-$build-$features
 wheels=${IMTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/imtrain}/$build
 installed=$root/.venv/installed-$build
 if [ -e "$installed" ]; then
@@ -54,6 +54,8 @@ if ! compgen -G "$wheels/*.whl" >/dev/null; then
   cd "$work/horovod-$version"
   # Current torch headers need C++20.
   sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' CMakeLists.txt horovod/torch/CMakeLists.txt
+  # Its second Gloo context forgets the network interface, and advertises what the host's name resolves to.
+  sed -i '/::InitializeForProcessSet/,/^}/s/iface = gloo_iface_/iface = global_context.gloo_iface_/' horovod/common/gloo/gloo_context.cc
   # PyPI's torch is a CUDA build, which would make Horovod look for a CUDA compiler.
   [[ $features == *cuda* ]] || sed -i 's/torch.version.cuda is not None/False/' cmake/Modules/FindPytorch.cmake
   [[ $features != *nccl* ]] || sed -i "1i set(NCCL_LIBRARY \"$nccl_library\")" cmake/Modules/FindNCCL.cmake

@@ -20,6 +20,7 @@ class ClusterFlags:
     rank: int
     gpu: int | None
     dist_timeout: float
+    sync_bn: bool
 
 
 def _connect(flags: ClusterFlags) -> Cluster:
@@ -33,7 +34,7 @@ def _connect(flags: ClusterFlags) -> Cluster:
     if backend == "horovod":
         from imtrain.cluster.horovod_backend import HorovodCluster
 
-        cluster = HorovodCluster(launch, flags.dist_timeout)
+        cluster = HorovodCluster(launch, flags.dist_timeout, flags.sync_bn)
     elif backend != "single":
         cluster = TorchCluster(backend, launch, flags.dist_timeout)
     cluster.settle(flags.gpu, cpu_only=flags.dist_mode == "cpu")

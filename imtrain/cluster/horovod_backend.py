@@ -1,10 +1,10 @@
 """The cluster interface on Horovod."""
 
-import contextlib
 import logging
 import os
+import time
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,63 +22,95 @@ except ImportError as error:
 
 log = logging.getLogger("imtrain")
 T = TypeVar("T")
-GROUP_BYTES = 16 * 2**20
+BUCKET_BYTES = 16 * 2**20
+NAP_SECONDS = 1e-4
 
 
-class _DenseCompression:
-    """Horovod refuses channels_last tensors, so it is handed a view of the same memory that it takes as contiguous."""
+def _wait(handle: int, is_on_gpu: bool = False) -> None:
+    """Horovod's own wait spins, and on a CPU takes the core from the thread that it waits for."""
+    while not is_on_gpu and not hvd.poll(handle):
+        time.sleep(NAP_SECONDS)
+    hvd.synchronize(handle)
 
-    def __init__(self, inner: Any) -> None:
-        self.inner = inner
 
-    def compress(self, gradient: Tensor) -> tuple[Tensor, Any]:
-        order = sorted(range(gradient.ndim), key=gradient.stride, reverse=True)
-        compressed, context = self.inner.compress(gradient.permute(order))
-        return compressed, (context, gradient.shape, gradient.stride())
+class _Bucket:
+    """Some weights' gradients in one flat tensor, which Horovod sums in place.
 
-    def decompress(self, compressed: Tensor, context: Any) -> Tensor:
-        inner_context, shape, strides = context
-        return self.inner.decompress(compressed, inner_context).as_strided(shape, strides)
+    Its own fusion would copy them twice, and goes by timing, so that the sums' last bits would differ from run to run.
+    """
+
+    def __init__(self, name: str, weights: list[Tensor], fp16: bool) -> None:
+        self.name, self.weights = name, weights
+        sizes = [weight.numel() for weight in weights]
+        self.flat = weights[0].new_zeros(sum(sizes), dtype=torch.float16 if fp16 else weights[0].dtype)
+        layouts = [torch.empty_like(weight, device="meta") for weight in weights]  # Horovod refuses channels_last.
+        self.views = [
+            part.as_strided(x.shape, x.stride()) for part, x in zip(self.flat.split(sizes), layouts, strict=True)
+        ]
+        self.ready = 0
+        self.handle: int | None = None
+
+    @torch.no_grad()
+    def send(self) -> None:
+        for weight, view in zip(self.weights, self.views, strict=True):
+            if weight.grad is None:  # Another rank may have used it.
+                view.zero_()
+            else:
+                torch.div(weight.grad, hvd.size(), out=view)
+        self.handle = hvd.allreduce_async_(self.flat, name=self.name, op=hvd.Sum)
+
+    def receive(self) -> None:
+        assert self.handle is not None
+        _wait(self.handle, self.flat.is_cuda)
+        for weight, view in zip(self.weights, self.views, strict=True):
+            weight.grad = view.to(weight.dtype)
+        self.ready, self.handle = 0, None
 
 
 class _HorovodReplica(Replica):
+    """Each bucket leaves as soon as the backward pass has filled it."""
+
     def __init__(self, module: nn.Module, cluster: Cluster, fp16: bool) -> None:
         super().__init__(module, cluster)
-        named = [(name, weight) for name, weight in module.named_parameters() if weight.requires_grad]
-        # Fixed groups, as Horovod's own fusion goes by timing, and with it the order of the sums and their last bits.
         groups: dict[tuple[int, torch.dtype], list[Tensor]] = {}
         size = 0
-        for _, weight in reversed(named):
+        for weight in reversed([weight for weight in module.parameters() if weight.requires_grad]):
             size += weight.nbytes
-            groups.setdefault((size // GROUP_BYTES, weight.dtype), []).append(weight)
-        # This optimizer only reduces and never steps: the real one may hold master weights, which get no gradients.
-        self.reducer = hvd.DistributedOptimizer(
-            torch.optim.SGD([weight for _, weight in named]),
-            named,
-            _DenseCompression(hvd.Compression.fp16 if fp16 else hvd.Compression.none),
-            groups=list(groups.values()),
-        )
+            groups.setdefault((size // BUCKET_BYTES, weight.dtype), []).append(weight)
+        self.buckets = [_Bucket(f"gradients.{key}", weights, fp16) for key, weights in groups.items()]
+        for bucket in self.buckets:
+            for member in bucket.weights:
+                member.register_post_accumulate_grad_hook(partial(self._note_gradient, bucket))
 
-    def batch(self, number: int, total: int) -> contextlib.AbstractContextManager[Any]:
-        if number == 0:
-            self.reducer.set_backward_passes_per_step(total)
-        return super().batch(number, total)
+    def _note_gradient(self, bucket: _Bucket, weight: Tensor) -> None:
+        if bucket.handle is not None:
+            raise UserError("a weight got two gradients in one pass. Use checkpointing with use_reentrant=False.")
+        bucket.ready += self.reduces
+        if bucket.ready == len(bucket.weights):
+            bucket.send()
 
     def wait_for_gradients(self) -> None:
-        self.reducer.synchronize()
+        for bucket in self.buckets:
+            if bucket.handle is None:
+                bucket.send()
+        for bucket in self.buckets:
+            bucket.receive()
 
 
 class HorovodCluster(Cluster):
     backend = "horovod"
 
-    def __init__(self, launch: Launch, timeout: float) -> None:
+    def __init__(self, launch: Launch, timeout: float, sync_bn: bool) -> None:
         super().__init__()
         if launch.launcher == "mpirun" and not hvd.mpi_built():
             raise UserError(f"this Horovod has no MPI. {INSTALL} with Open MPI's headers, or use --dist_mode mpi.")
         seconds = max(2, round(timeout))
         os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = str(min(60, seconds // 2))
         os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(seconds)
-        os.environ["HOROVOD_DISABLE_GROUP_FUSION"] = "1"
+        os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
+        if not (sync_bn or torch.cuda.is_available()):
+            # Its thread asks the other ranks for work every millisecond, which takes a tenth of a core.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
         init()
         self.rank, self.size = hvd.rank(), hvd.size()
         if self.size != launch.size:
@@ -93,11 +125,13 @@ class HorovodCluster(Cluster):
 
     # Every collective has a name: unnamed ones are matched by a counter, which uneven work puts out of step.
     def sum_(self, tensor: Tensor) -> Tensor:
-        return hvd.allreduce_(tensor, name=f"sum.{tensor.device.type}.{tensor.dtype}.{tensor.numel()}", op=hvd.Sum)
+        name = f"sum.{tensor.device.type}.{tensor.dtype}.{tensor.numel()}"
+        _wait(hvd.allreduce_async_(tensor, name=name, op=hvd.Sum), tensor.is_cuda)
+        return tensor
 
     def start_sum_(self, tensor: Tensor) -> Pending:
         handle = hvd.allreduce_async_(tensor, name=f"vote.{tensor.numel()}", op=hvd.Sum)
-        return Pending(partial(hvd.poll, handle), partial(hvd.synchronize, handle))
+        return Pending(partial(hvd.poll, handle), partial(_wait, handle))
 
     def gather(self, value: T) -> list[T]:
         return hvd.allgather_object(value, name="gather")

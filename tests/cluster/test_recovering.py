@@ -81,7 +81,7 @@ sending.CHUNK_BYTES = 100_000
 def value():
     maps = torch.arange(2e5).reshape(2, 10, 100, 100).to(memory_format=torch.channels_last)
     return {"maps": maps, "same": maps, "half": maps.bfloat16()[1], "small": torch.tensor(3), "text": "x" * 300_000}
-with connected(ClusterFlags("auto", 1, -1, None, 60), True) as world:
+with connected(ClusterFlags("auto", 1, -1, None, 60, False), True) as world:
     got = world.on_main(value)
     assert got["maps"] is got["same"] and got.pop("text") == "x" * 300_000
     assert all(torch.equal(tensor, value()[name]) for name, tensor in got.items())
