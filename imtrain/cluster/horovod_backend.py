@@ -108,9 +108,10 @@ class HorovodCluster(Cluster):
         os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = str(min(60, seconds // 2))
         os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(seconds)
         os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
-        if not (sync_bn or torch.cuda.is_available()):
+        if not torch.cuda.is_available():
             # Its thread asks the other ranks for work every millisecond, which takes a tenth of a core.
-            os.environ.setdefault("HOROVOD_CYCLE_TIME", "5")
+            # Each synchronised batch norm waits for its next round.
+            os.environ.setdefault("HOROVOD_CYCLE_TIME", "2" if sync_bn else "5")
         init()
         self.rank, self.size = hvd.rank(), hvd.size()
         if self.size != launch.size:
