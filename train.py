@@ -270,7 +270,7 @@ def train_epochs(run: Run, training: Training) -> Ending:
 
         if progress.epoch % opt.save_freq == 0:
             names.append(run.folder.numbered_name(progress.epoch))
-        if last or names or training.saver.minutes_unsaved() > 1:
+        if last or names or run.cluster.broadcast(training.saver.minutes_unsaved() > 1):
             # latest.pth comes last: if a kill comes between the files, the epoch's end is done again.
             training.saver.save([*names, LATEST], ema_is_best=last is not None and best is last.ema)
 

@@ -199,7 +199,7 @@ class TagLoss(nn.Module):
         rows = target * (1 - 2 * self.smoothing) + self.smoothing
         if self.threshold is not None:
             rows = (rows > self.threshold).to(logits.dtype)
-        if_absent, if_present = self.weights
+        if_absent, if_present = self.weights.to(target.dtype)
         weights = if_absent.lerp(if_present, target)
         return F.binary_cross_entropy_with_logits(logits, rows, weights, reduction="none").mean(1)
 

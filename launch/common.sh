@@ -9,7 +9,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Each experiment has a folder of its own, and continues there when its script is run again.
 own_folder=(--save_dir "$root/runs/$(basename "$0" .sh)" --auto_resume)
 
-# The hosts that the launcher's words name, each as `name` or `name slots`.
+# The hosts that the launcher's words name, each as `name` or `name slots`. A name that is repeated counts its slots so.
 named_hosts() {
   while [ $# -gt 1 ]; do
     case $1 in
@@ -17,19 +17,24 @@ named_hosts() {
       -f | -hostfile | --hostfile | -machinefile | --machinefile) sed 's/#.*//; s/:/ /; s/ max[-_]slots=[0-9]*//; s/slots=//' "$2" ;;
     esac
     shift
-  done | awk NF
+  done | awk 'NF { if (!times[$1]++) order[++count] = $1; slots[$1] += $2 ? $2 : 1; stated[$1] += NF > 1 }
+    END { for (n = 1; n <= count; n++) { h = order[n]; print h (stated[h] || times[h] > 1 ? " " slots[h] : "") } }'
 }
 
 train() {
-  local python=${IMTRAIN_PYTHON:-$root/.venv/bin/python} launcher=${LAUNCHER:-python} start=() more hosts gpus total
+  local python=${IMTRAIN_PYTHON:-$root/.venv/bin/python} launcher=${LAUNCHER:-python} start=() more hosts gpus total each first
   [ -n "${IMTRAIN_PYTHON:-}" ] || [ -x "$python" ] || python=python3
   read -r -a more <<<"${LAUNCHER_ARGS:-}"
   case $launcher in torchrun | horovodrun | mpirun)
     hosts=$(named_hosts ${LAUNCHER_ARGS//=/ })
+    [[ ! ${LAUNCHER_ARGS:-} =~ (-ppn |-npernode |-N |ppr:)([0-9]+) ]] || each=${BASH_REMATCH[2]}
     if [ -z "${NPROC:-}" ]; then
       gpus=$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))')
-      total=$(awk -v each="$gpus" 'NF { sum += $2 ? $2 : each } END { print sum + 0 }' <<<"$hosts")
-      [ "$total" != 0 ] || total=$((gpus * ${SLURM_JOB_NUM_NODES:-1}))
+      total=$(awk -v each="$each" -v gpus="$gpus" 'NF { sum += each ? each : $2 ? $2 : gpus } END { print sum + 0 }' <<<"$hosts")
+    fi
+    if [ "$total" = 0 ]; then
+      total=${each:-$gpus}
+      [ "$launcher" != mpirun ] || total=$((total * ${SLURM_JOB_NUM_NODES:-1}))  # It finds a job's nodes by itself.
     fi ;;
   esac
   case $launcher in
@@ -45,7 +50,9 @@ train() {
       start=("$python" -m horovod.runner.launch -np "${NPROC:-$total}" "${more[@]}" "$python") ;;
     mpirun)
       # Rank 0 runs on the first host.
-      [ "$(wc -l <<<"$hosts")" = 1 ] || export MASTER_ADDR=${MASTER_ADDR:-$(awk '{ print $1; exit }' <<<"$hosts")}
+      read -r first _ <<<"$hosts"
+      [[ $first != localhost && $first != 127.* ]] || first=$(hostname)
+      [ "$(wc -l <<<"$hosts")" = 1 ] || export MASTER_ADDR=${MASTER_ADDR:-$first}
       local each_node=(-ppn "${gpus:-}")  # MPICH and Intel MPI, which pass the environment on by themselves.
       if [[ $(mpirun --version 2>&1) =~ Open\ ?(MPI|RTE) ]]; then
         each_node=(--map-by "ppr:${gpus:-}:node" --oversubscribe)
@@ -53,7 +60,7 @@ train() {
         for name in MASTER_ADDR MASTER_PORT; do [ -z "${!name:-}" ] || more+=(-x "$name"); done
       fi
       # Where nothing says how many ranks a host gets, the launcher would go by its cores, or give it one.
-      [[ -n ${NPROC:-} || $hosts =~ [[:blank:]][0-9] || ${LAUNCHER_ARGS:-} =~ map-by|ppn|npernode ]] || more+=("${each_node[@]}")
+      [[ -n ${NPROC:-}$each || $hosts =~ [[:blank:]][0-9] || ${LAUNCHER_ARGS:-} =~ map-by ]] || more+=("${each_node[@]}")
       # Bound to one core, a rank's loader workers would all share it.
       start=(mpirun -np "${NPROC:-$total}" --bind-to none "${more[@]}" "$python") ;;
     # With --kill-on-bad-exit, the first rank to stop would have the others killed, and hide its status.

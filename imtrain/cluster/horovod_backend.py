@@ -141,7 +141,7 @@ class HorovodCluster(Cluster):
         hvd.broadcast_(tensor, 0, name="broadcast")
 
     def replicate(self, module: nn.Module, fp16: bool, has_unused: bool) -> Replica:
-        return _HorovodReplica(module, self, fp16)
+        return _HorovodReplica(module, self, fp16) if self.size > 1 else Replica(module, self)
 
     def close(self) -> None:
         hvd.shutdown()

@@ -1,5 +1,6 @@
 """How the ranks of torch.distributed find each other, and the network interface on which they then talk."""
 
+import contextlib
 import ipaddress
 import logging
 import os
@@ -16,7 +17,7 @@ from imtrain.system.errors import UserError, first_line, some_of
 
 log = logging.getLogger("imtrain")
 
-POLL_SECONDS, PATIENCE_SECONDS = 0.01, 20
+POLL_SECONDS, PATIENCE_SECONDS, NAME_SECONDS = 0.01, 20, 300
 
 
 def _is_loopback(address: str) -> bool:
@@ -30,6 +31,17 @@ def _route_to(host: str) -> tuple[str, str]:
             if probe.connect_ex(address) == 0:
                 return str(address[0]), probe.getsockname()[0]
     raise OSError(f"there is no route to {host}")
+
+
+def _wait_for_name(host: str, seconds: float) -> None:
+    """Rank 0's container may not have its name yet. The store would wait for a mistyped one for the whole timeout."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(socket.gaierror):
+            _route_to(host)
+            return
+        time.sleep(1)
+    _route_to(host)
 
 
 def _interface_to(host: str) -> str | None:
@@ -77,7 +89,7 @@ def meet(launch: Launch, timeout: float) -> dist.Store:
     host, port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
     serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
-        _route_to(host)  # The store would try an unknown name again and again.
+        _wait_for_name(host, min(timeout, NAME_SECONDS))
         shared = dist.TCPStore(host, int(port), None, serves, timedelta(seconds=timeout), False, multi_tenant=True)
         store = dist.PrefixStore("imtrain", shared)
         attempt = _say_hello(store, launch.rank) if launch.rank else _welcome_others(store, launch, timeout)

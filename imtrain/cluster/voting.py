@@ -15,10 +15,11 @@ class UpdateVote:
     def __init__(self, cluster: Cluster, flags: Flags) -> None:
         self.cluster, self.flags = cluster, flags
         self.ballot: Ballot | None = None
-        self.is_slow, self.read_at = False, time.perf_counter()
+        self.is_slow, self.read_at, self.last_seconds = True, time.perf_counter(), 0.0
 
     def _cast(self) -> Ballot:
-        return self.cluster.cast(time.perf_counter() - self.read_at > SLOW_UPDATE_SECONDS, *self.flags())
+        seconds = max(self.last_seconds, time.perf_counter() - self.read_at)
+        return self.cluster.cast(seconds > SLOW_UPDATE_SECONDS, *self.flags())
 
     def send_ahead(self) -> None:
         if self.cluster.size > 1 and not self.is_slow:
@@ -27,7 +28,7 @@ class UpdateVote:
     def read(self) -> list[bool]:
         ballot, self.ballot = self.ballot or self._cast(), None
         self.is_slow, *raised = ballot.read()
-        self.read_at = time.perf_counter()
+        self.last_seconds, self.read_at = time.perf_counter() - self.read_at, time.perf_counter()
         return raised
 
 

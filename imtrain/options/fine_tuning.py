@@ -59,10 +59,14 @@ def _may_choose_adamw(opt: Options) -> bool:
     return not set(SGD_FLAGS) & set(opt.given) and not (opt.apex and opt.apex_opt_level == "O3")
 
 
-def chosen_for_tags(opt: Options) -> dict[str, Any]:
+def chosen_for_tags(opt: Options, resumed: Checkpoint | None) -> dict[str, Any]:
     """From scratch. The loss is a mean over the classes, whose small gradients leave SGD's default rate far too low."""
-    is_open = opt.multi_label and _may_choose_adamw(opt) and "optimizer" not in opt.given and not opt.evaluate_only
-    return _open(opt, {"optimizer": "adamw", "lr": TAG_RATE, "weight_decay": 0.01}) if is_open else {}
+    values = {"optimizer": "adamw", "lr": TAG_RATE, "weight_decay": 0.01}
+    if not opt.multi_label or opt.evaluate_only:
+        return {}
+    if resumed:
+        return _open(opt, {name: resumed.options[name] for name in values})
+    return _open(opt, values) if _may_choose_adamw(opt) and "optimizer" not in opt.given else {}
 
 
 def chosen_for_data(opt: Options, data: Data, crop: str, ranks: int) -> dict[str, Any]:

@@ -117,7 +117,7 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     if not (opt.evaluate_only or start.resumes):
         preprocessing = fitted_if_long(preprocessing, opt, data.train)
 
-    chosen = fine_tuning.chosen_for_tags(opt)
+    chosen = fine_tuning.chosen_for_tags(opt, start.resumed)
     if opt.recipe == "finetune" and start.resumed:
         chosen = fine_tuning.kept_from(start.resumed, opt)
     elif opt.recipe == "finetune":

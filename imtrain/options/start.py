@@ -89,6 +89,8 @@ def inherit(opt: Options, start: Start) -> Options:
     if "input_image_size" in opt.given and opt.input_image_size != inherited.get("input_image_size"):
         inherited.pop("val_image_size", None)  # These two went with the other size.
         inherited.pop("crop", None)
+    if opt.crop == "auto" and (start.resumes or opt.evaluate_only) and "crop" in inherited:
+        opt = opt.replaced(crop=inherited["crop"])  # Also where the user has written auto: the choice has been made.
     if opt.evaluate_only:
         if opt.num_classes and opt.num_classes != inherited.get("num_classes", opt.num_classes):
             raise UserError(f"the weights are for {inherited['num_classes']} classes. Drop --num_classes.")

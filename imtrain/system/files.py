@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import glob
 import io
 import json
 import math
@@ -9,6 +10,7 @@ import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +20,7 @@ from imtrain.system.locks import UNSUPPORTED, Taken, locked
 from imtrain.system.retrying import Patience
 
 PARTIAL_SUFFIX, LOCK = ".partial", ".lock"
+ABANDONED_SECONDS = 3600  # A partial file that is older was left by a kill.
 FORMULA_STARTS = tuple("=+-@\t\r")
 ID = re.compile(r"[\w.-]+")
 MAY_HOLD_FORMULA = re.compile("\0[ =+\\-@\t\r]")
@@ -54,6 +57,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(
         f".{secrets.token_hex(4)}.{path.name}{PARTIAL_SUFFIX}"
     )  # Its own, in case another writes too.
+    for leftover in path.parent.glob(f".*.{glob.escape(path.name)}{PARTIAL_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
+                leftover.unlink()
     with writing_to(path):
         try:
             with open(partial, "wb") as file:

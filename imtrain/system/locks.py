@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
+from imtrain.system.errors import exit_now
+
 UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 BEAT_SECONDS, SILENT_SECONDS, POLL_SECONDS = 1.0, 20.0, 0.1
 
@@ -100,8 +102,15 @@ def _leased(file: Path, waits: bool, has_lock: bool) -> Iterator[None]:
             os.pwrite(descriptor, json.dumps(owner._replace(beat=secrets.token_hex(8))).encode(), 0)
             os.fdatasync(descriptor)
 
+    def is_lost() -> bool:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return _Owner(*json.loads(file.read_bytes()))._replace(beat=owner.beat) != owner
+        return False
+
     def keep_beating() -> None:
         while not released.wait(BEAT_SECONDS):
+            if not waits and is_lost() and not released.is_set():  # Going on would write over the other's files.
+                exit_now(1, f"error: another process took {file.parent} over while this one was suspended.\n")
             beat()
         os.close(descriptor)
 
@@ -112,7 +121,8 @@ def _leased(file: Path, waits: bool, has_lock: bool) -> Iterator[None]:
     finally:
         released.set()
         with contextlib.suppress(OSError):
-            file.unlink()
+            if not is_lost():
+                file.unlink()
 
 
 @contextlib.contextmanager

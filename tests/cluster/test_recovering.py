@@ -59,9 +59,26 @@ def test_the_log_shows_waiting_and_names_a_slow_rank(base, tmp_path, launcher):
     )
 
 
-def test_a_stop_does_not_wait_for_a_second_slow_update(base, out):
-    planted = events("train:*:sleep0.4:0", "train:2:stop_in_backward:1")
-    assert launch("hand", 2, out, *base, status=75, env=planted).checkpoint()["training"]["progress"]["updates"] == 2
+def test_horovod_trains_with_one_rank(base, tmp_path, out):
+    require("horovod")
+    assert (
+        difference(train(out, *base, "--dist_mode", "horovod").weights, train(tmp_path / "plain", *base).weights) == 0
+    )
+
+
+def test_a_run_that_has_lost_its_folder_ends_and_leaves_it_alone(base, out):
+    suspended = Started(out, *base, env=events("train:1:sleep100:0"))
+    wait_until(lambda: "asleep" in suspended.output)
+    put_text(out / "new", theirs := json.dumps(["other machine", 1, 1, 0, "beat"])).replace(out / ".lock.owner")
+    assert "took" in suspended.finish(1).output and (out / ".lock.owner").read_text().strip() == theirs
+
+
+@pytest.mark.parametrize("update", [1, 3])
+def test_a_stop_does_not_wait_for_a_second_slow_update(base, out, update):
+    planted = events("train:*:sleep0.4:0", f"train:{update}:stop_in_backward:1")
+    assert (
+        launch("hand", 2, out, *base, status=75, env=planted).checkpoint()["training"]["progress"]["updates"] == update
+    )
 
 
 def test_ranks_that_train_apart_do_not_wait_for_each_other(base, out):
@@ -196,6 +213,11 @@ def test_a_folder_that_another_machine_holds_is_free_once_that_falls_silent(tmp_
         ("mpirun", "-H a:4,b:4", "a: -np 8 --bind-to none -H a:4,b:4 python"),
         ("mpirun", "-f {hosts}", "x: -np 5 --bind-to none -f {hosts} python"),
         ("mpirun", "-hosts a,b,c", "a: -np 3 --bind-to none -hosts a,b,c -ppn 1 python"),
+        ("mpirun", "-hosts a,b -ppn 2", "a: -np 4 --bind-to none -hosts a,b -ppn 2 python"),
+        ("mpirun", "-H a,a", ": -np 2 --bind-to none -H a,a python"),
+        ("mpirun", "-H localhost:2,b:2", f"{os.uname().nodename}: -np 4 "),
+        ("mpirun", "", ": -np 6 --bind-to none -ppn 1 python"),
+        ("horovodrun", "", ": -m horovod.runner.launch -np 1 "),
         ("horovodrun", "--hostfile={hosts}", ": -m horovod.runner.launch -np 5 "),
     ],
 )
@@ -205,7 +227,12 @@ def test_scripts_count_the_ranks_of_all_hosts(tmp_path, launcher, words, wanted)
         put_text(tmp_path / name, "#!/bin/sh", 'if [ "$1" = -c ]; then echo 1; else echo "$MASTER_ADDR: $*"; fi').chmod(
             0o755
         )
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LAUNCHER": launcher, "IMTRAIN_PYTHON": "python"}
+    env = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "LAUNCHER": launcher,
+        "IMTRAIN_PYTHON": "python",
+        "SLURM_JOB_NUM_NODES": "6",
+    }
     started = execute(
         ["bash", ROOT / "launch/evaluate.sh", "x.pth"], env=env | {"LAUNCHER_ARGS": words.format(hosts=hosts)}
     )

@@ -194,3 +194,6 @@ def test_from_scratch_the_optimizer_is_adamw_unless_a_rate_is_given(tagged, tmp_
     flags += ["--input_image_size", 8]
     assert "Chosen for several labels: --optimizer adamw --lr 0.004" in train(tmp_path / "a", *flags).output
     assert train(tmp_path / "b", *flags, "--lr", 0.5).options["optimizer"] == "sgd"
+    resumed = train(tmp_path / "a", *flags, "--auto_resume", "--epochs", 2, "--lr", 0.002).options
+    assert (resumed["optimizer"], resumed["lr"], resumed["weight_decay"]) == ("adamw", 0.002, 0.01)
+    assert train(tmp_path / "c", *flags, "--apex", "--apex_opt_level", "O3", "--class_weights").result["map"] > 0

@@ -97,5 +97,6 @@ def test_long_images_are_fitted_unless_a_crop_is_asked_for(tmp_path):
     assert run.options["crop"] == "fit" and "keep only 25%" in run.output
     pixels = batch * STD + MEAN
     assert (pixels[:, :, :27] - MEAN).abs().max() < 0.005 < (pixels[:, :, 27, [0, -1]] - MEAN[:, 0]).abs().mean()
+    assert train(run.folder, *flags, "--crop", "auto", "--epochs", 2, "--auto_resume").options["crop"] == "fit"
     for number, more in enumerate([["--crop", "resized"], ["--input_image_size", "32x128"]]):
         assert train(tmp_path / str(number), *flags, *more).options["crop"] == "resized"
