@@ -20,6 +20,7 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 import torch
 import torchvision
 import yaml
@@ -265,6 +266,12 @@ def have_no_locks():
     sys.addaudithook(audit)
 
 
+def hang_the_first_child():
+    """As a lock would that another thread held during the fork."""
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(1), after_in_child=lambda: len(forks) == 1 and time.sleep(1000))
+
+
 def limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
 
@@ -291,8 +298,11 @@ def saved_as(source, folder, convert, suffix=".tif", mode="L"):
     """A copy of a data set, with each image's array converted."""
     for file in source.rglob("*.jpg"):
         (path := folder / file.relative_to(source).with_suffix(suffix)).parent.mkdir(parents=True, exist_ok=True)
-        colours = {"photometric": "rgb"} if (mode, suffix) == ("RGB", ".tif") else {}
-        imagecodecs.imwrite(path, convert(np.asarray(Image.open(file).convert(mode))), **colours)
+        values = convert(np.asarray(Image.open(file).convert(mode)))
+        if suffix == ".tif":
+            tifffile.imwrite(path, values, photometric="rgb" if mode == "RGB" else None)
+        else:
+            imagecodecs.imwrite(path, values)
     return folder
 
 

@@ -19,6 +19,7 @@ from helpers import (
     difference,
     events,
     execute,
+    hang_the_first_child,
     launch,
     limit_file_size,
     make_images,
@@ -80,8 +81,11 @@ def test_master_weights_and_the_loss_scale_resume(rich, tmp_path, out):
 
 
 def test_independent_ranks_stop_together(base, out):
-    launch("hand", 2, out, *base, "--independent_training", status=75, env=events("train:2:SIGTERM:1"))
-    assert all(torch.load(out / f"rank{rank}/latest.pth")["training"]["progress"]["position"] == 24 for rank in (0, 1))
+    """Each works at its own pace, so the other one saves wherever it has got to."""
+    flags = [*base, "--independent_training", "--epochs", 100_000]
+    launch("hand", 2, out, *flags, status=75, env=events("train:2:SIGTERM:1"))
+    other, signalled = (torch.load(out / f"rank{rank}/latest.pth")["training"]["progress"] for rank in (0, 1))
+    assert signalled["position"] == 24 and other["updates"] > 0
 
 
 def test_kills_at_random_moments(rich, tmp_path, out):
@@ -114,6 +118,10 @@ def test_a_killed_worker_is_replaced(rich, unbroken, out):
     psutil.Process(started.process.pid).children()[0].kill()
     assert_same_run(run := started.finish(), unbroken)
     assert "started again" in run.output
+
+
+def test_a_worker_that_hangs_at_birth_is_replaced(rich, unbroken, out):
+    assert_same_run(train(out, *rich, prepare=hang_the_first_child), unbroken)
 
 
 def test_a_second_ctrl_c_exits_at_once(base, out):

@@ -29,6 +29,7 @@ from imtrain.system.hardware import core_share
 log = logging.getLogger("imtrain")
 MAX_RESTARTS = 3
 POLL_SECONDS = 0.25
+START_SECONDS = 2.0
 MAX_TASK_BYTES = 4096
 MAX_MAP_WORKERS, TASKS_AHEAD = 64, 3  # More would outrun the one reader of their results, and fill the queue.
 PR_SET_PDEATHSIG = 1  # Linux: the signal that a process gets when its parent has gone.
@@ -66,6 +67,15 @@ class WorkerPool:
         self._start()
 
     def _start(self) -> None:
+        """A child hangs at birth if another thread, such as Gloo's, held one of Python's locks during the fork."""
+        patience = START_SECONDS
+        self._fork()
+        while not all(worker.answers.poll(patience) for worker in self.workers):
+            self.close()
+            self._fork()
+            patience *= 2  # In case the machine is only slow.
+
+    def _fork(self) -> None:
         # Each message reaches one reader, whole, and there is no lock for a dying worker to take with it.
         self.queue, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.replies = selectors.DefaultSelector()
@@ -95,6 +105,7 @@ class WorkerPool:
         torch.set_num_threads(1)
         os.nice(5)  # The step comes first.
         try:
+            replies.send((None, "started"))
             while message := queue.recv(MAX_TASK_BYTES):
                 ticket, task = pickle.loads(message)
                 replies.send((ticket, self._answer(task)))
@@ -143,8 +154,9 @@ class WorkerPool:
                 ticket, answer = worker.answers.recv()
             except (EOFError, OSError):
                 return self._restart(worker.process)
-            del self.unanswered[ticket]
-            self.answers[ticket] = answer
+            if ticket is not None:
+                del self.unanswered[ticket]
+                self.answers[ticket] = answer
 
     def _restart(self, dead: BaseProcess) -> None:
         dead.join()
