@@ -84,7 +84,7 @@ def _precision_flags(group: Group) -> None:
     add("--apex_loss_scale", type=values.loss_scale, default="dynamic", help="dynamic, or a fixed number")
     add("--compile", choices=("auto", "on", "off"), default="auto", help="torch.compile; auto: long runs on one GPU")
     add("--cache", choices=("auto", "on", "off"), default="auto",
-        help="decode images once into memory shared by the node; auto: splits of up to 1 GiB")
+        help="keep decoded images in memory; auto: as many as fit in half of it; on: refuse unless all fit")
 
 
 def _rate_flags(group: Group) -> None:
@@ -159,7 +159,7 @@ def _data_flags(group: Group) -> None:
     add("--batch_size", type=count, default=256, help="over all ranks")
     add("--batch_size_per_gpu", type=count, help="for each rank; of the two batch flags, the later one wins")
     switch("--auto_batch_size", "split a given batch into parts that fit in memory, or choose the largest that fits")
-    add("--workers_per_gpu", type=index, default=6, help="loader processes, capped by each rank's cores")
+    add("--workers_per_gpu", type=index, help="loader processes (default, and most: the cores that each rank has)")
     add("--input_image_size", type=values.size, default=224, metavar="SIZE",
         help="a side, or HEIGHTxWIDTH; built-in sets and given weights bring their own")
     add("--input_image_crop", type=number(float, 0, 2, strict=True), default=0.875,
@@ -171,7 +171,7 @@ def _data_flags(group: Group) -> None:
         help="with the resized crop, evaluation's resize covers the size, is squashed to it, or fits into it")
     add("--val_image_size", type=values.size, metavar="SIZE", help="size for evaluation (default: --input_image_size)")
     add("--interpolation", choices=("bilinear", "bicubic", "lanczos", "nearest"), default="bilinear",
-        help="the filter for resizing")
+        help="the filter for resizing, and for rotations and shears")
     add("--mean", type=amount, nargs="+", default=[0.485, 0.456, 0.406], help="one value or three, from 0 to 1")
     add("--std", type=positive, nargs="+", default=[0.229, 0.224, 0.225], help="one value or three")
     add("--pixel_range", type=values.finite, nargs=2, metavar=("LOW", "HIGH"),
@@ -189,6 +189,7 @@ def _data_flags(group: Group) -> None:
     switch("--auto_augment", "AutoAugment's ImageNet policy, or its CIFAR policy up to 64 px")
     add("--rand_augment", metavar="M", help="RandAugment at magnitude M (0 to 10), or timm's policy string")
     switch("--trivial_augment", "TrivialAugment (wide)")
+    add("--augment_fill", choices=("mean", "black"), default="mean", help="for what a rotation or a shift leaves free")
     add("--color_jitter", type=amount, metavar="S", help="strength for brightness, contrast and saturation")
     switch("--random_erase", "fill a random box with the mean colour")
     add("--random_erase_prob", type=share, default=0.5, help="share of the images to erase in")
@@ -256,6 +257,7 @@ CLASHES = [
     Clash("auto_augment", "trivial_augment", lambda opt: opt.auto_augment and opt.trivial_augment),
 ]
 
+TURNING_FLAGS = ["rotate", "auto_augment", "rand_augment", "trivial_augment"]
 # A flag whose need is not met is dropped if a deciding flag came after it, and refused otherwise.
 # fmt: off
 NEEDS = [
@@ -279,6 +281,8 @@ NEEDS = [
     needs_no_flag("independent_training", "sync_bn", "fp16_allreduce"),
     needs_no_flag("no_data_augment", "auto_augment", "rand_augment", "trivial_augment", "color_jitter", "random_erase"),
     needs_no_flag("no_data_augment", "crop_scale", "crop_ratio", "vflip", "rotate"),
+    Need(["augment_fill"], TURNING_FLAGS, lambda opt: any(getattr(opt, name) for name in TURNING_FLAGS),
+         "--rotate, or a policy such as --trivial_augment"),
     Need(["crop_scale", "crop_ratio", "crop_mode"], ["crop"],
          lambda opt: opt.crop in ("auto", "resized"), "--crop resized"),
     Need(["bce_target_thresh"], ["bce_loss", "multi_label"], lambda opt: opt.bce_loss or opt.multi_label, "--bce_loss"),

@@ -86,17 +86,7 @@ def memory(work: Path, counts: list[int], kinds: list[str]) -> None:
     for kind in kinds:
         for count in counts:
             write_tiny_set(kind, data := work / f"{kind}{count}", count)
-            flags = [
-                "--data_dir",
-                data,
-                "--input_image_size",
-                8,
-                "--epochs",
-                1,
-                "--cache",
-                "off",
-                "--dataloader_testing",
-            ]
+            flags = ["--data_dir", data, "--input_image_size", 8, "--epochs", 1, "--dataloader_testing"]
             for start in "first", "second":
                 ended = run([*TRAIN, *flags, "--save_dir", work / "run"], True, {"IMTRAIN_CACHE": str(work / "cache")})
                 print(

@@ -64,8 +64,8 @@ def spread(values: Sequence[float], digits: str = ",.0f") -> str:
     return f"{statistics.median(values):{digits}} ({min(values):{digits}} to {max(values):{digits}})"
 
 
-def compare(title: str, contenders: dict[str, Callable[[], dict[str, float]]], repeats: int) -> None:
-    """Each contender returns figures by name. Ratios are the first contender's figure over each other's, per round."""
+def compare(title: str, contenders: dict[str, Callable[[], dict[str, float]]], repeats: int, peer: str = "") -> None:
+    """Each contender returns figures by name. Ratios are taken per round: each over `peer`, or the first over each."""
     rounds = [{name: measure() for name, measure in contenders.items()} for _ in range(repeats)]
     first = next(iter(contenders))
     print(f"\n{title}: median (range) of {repeats}")
@@ -73,8 +73,9 @@ def compare(title: str, contenders: dict[str, Callable[[], dict[str, float]]], r
         for name in (name for name in contenders if figure in rounds[0][name]):
             values = [results[name][figure] for results in rounds]
             line = f"  {figure:22} {name:24} {spread(values, ',.0f' if min(values) >= 100 else '.3g')}"
-            if name != first and all(values):
-                line += f"   {first} / this: {spread([r[first][figure] / r[name][figure] for r in rounds], '.2f')}"
+            above, below = (name, peer) if peer else (first, name)
+            if above != below and all(results[below].get(figure) for results in rounds):
+                line += f"   {above} / {below}: {spread([r[above][figure] / r[below][figure] for r in rounds], '.2f')}"
             print(line, flush=True)
 
 

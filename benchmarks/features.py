@@ -1,4 +1,4 @@
-"""What each feature costs: start-up, evaluation, large photographs, PNGs, EMA, a teacher, ranks, sync BN and saving."""
+"""What each feature costs: start-up, evaluation, EMA, a teacher, ranks, sync BN and saving."""
 
 import argparse
 import importlib.util
@@ -10,11 +10,8 @@ from pathlib import Path
 
 import torch
 import torchvision
-from PIL import Image
 
-from benchmarks import loader
 from benchmarks.common import ROOT, TRAIN, compare, last_logged_rate, linked_data_set, run
-from imtrain.data.sources.trees import walk_images
 from imtrain.results.writer import BackgroundWriter
 from imtrain.system.hardware import choose_device, core_share
 from utils import save_checkpoint
@@ -80,18 +77,6 @@ def saving(args: argparse.Namespace, work: Path) -> None:
     compare("Later saves", dict(contenders), 9)
 
 
-def other_images(args: argparse.Namespace, work: Path) -> None:
-    files = walk_images(str(args.images), f"{args.images}/", [])
-    for name, suffix, size, count in ("12-megapixel JPEGs", "jpg", (4000, 3000), 128), ("PNGs", "png", None, 512):
-        (folder := work / suffix).mkdir()
-        for number, file in enumerate(files[: count // 8]):
-            image = Image.open(file).convert("RGB")
-            (image.resize(size) if size else image).save(folder / f"{number}.{suffix}", quality=92)
-        data = linked_data_set(folder, work / f"{suffix} set", count, 10)
-        loaders = {n: partial(loader.rate, sys.executable, n, data, "crop and flip") for n in ("imtrain", "timm")}
-        compare(f"Loader, {name}", dict(loaders), args.repeats)
-
-
 def commands(args: argparse.Namespace, work: Path) -> None:
     def seconds(*command: object) -> Figures:
         with tempfile.TemporaryDirectory() as out:
@@ -117,7 +102,7 @@ def commands(args: argparse.Namespace, work: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (steps, saving, ranks, other_images, commands)}
+    parts = {part.__name__: part for part in (steps, saving, ranks, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="a folder of JPEG photographs, at any depth")
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))

@@ -1,32 +1,42 @@
-"""Images per CPU-second of imtrain's loader, against timm's from folders and FFCV's from a pack.
+"""Images per CPU-second of imtrain's loader on its defaults, against timm's from folders and FFCV's from a pack.
 
-Each loader runs in a process of its own. The first epoch warms up; the CPU time of all processes counts in the second.
+Each loader runs in a process of its own, and the CPU time of all its processes counts. The first epoch fills the cache.
 """
 
 import argparse
 import contextlib
+import itertools
+import json
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks.common import compare, cpu_seconds, linked_data_set, run
+from PIL import Image
 
-BATCH, SIZE, QUALITY = 128, 224, 90
+from benchmarks.common import compare, cpu_seconds, linked_data_set, process_tree, run
+from imtrain.data.sources.trees import walk_images
+
+BATCH, SIZE, SMALL_SIZE, QUALITY = 128, 224, 32, 90
+LATER_EPOCHS = 2
 WORKERS = 1  # With more, FFCV spends CPU time on waiting.
 # imtrain's flags, and timm's name for the same policy.
 POLICIES = {
     "crop and flip": ([], None),
     "AutoAugment": (["--auto_augment"], "original"),
     "RandAugment": (["--rand_augment", "9"], "rand-m9-mstd0.5-inc1"),
+    "small": (["--input_image_size", str(SMALL_SIZE)], None),
 }
+# A suffix, a size, and the images in an epoch.
+FORMATS = {"PNG": ("png", None, 1024), "12-megapixel": ("jpg", (4000, 3000), 256)}
 
 Epoch = Callable[[], int]
 HELD = contextlib.ExitStack()  # A loader stays open until it has been measured.
 
 
-def imtrain_epoch(data: str, policy: str) -> Epoch:
+def imtrain_epoch(data: str, policy: str, *speed_flags: str) -> Epoch:
     from global_utils import parse_cmd_options
     from imtrain.cluster.interface import Cluster, Node
     from imtrain.options.assignments import Assignment
@@ -34,11 +44,11 @@ def imtrain_epoch(data: str, policy: str) -> Epoch:
     from imtrain.options.plan import make_plan
     from imtrain.options.start import Start
 
-    flags = ["--data_dir", data, "--save_dir", ".", "--dataloader_testing", "--cache", "off", *POLICIES[policy][0]]
+    flags = ["--data_dir", data, "--save_dir", ".", "--dataloader_testing", *POLICIES[policy][0], *speed_flags]
     opt = parse_cmd_options([*flags, "--batch_size", str(BATCH)])
     plan = make_plan(Assignment(opt, ".", 0), Start(), Cluster(Node(cores=WORKERS)))
     loader = HELD.enter_context(open_feed(plan, plan.preprocessing.size)).loader
-    sampler, epochs = build_sampler(plan), iter(range(2))
+    sampler, epochs = build_sampler(plan), itertools.count()
 
     def epoch() -> int:
         number = next(epochs)
@@ -51,12 +61,12 @@ def imtrain_epoch(data: str, policy: str) -> Epoch:
 def timm_epoch(data: str, policy: str) -> Epoch:
     import timm.data
     import torch
-    from PIL import Image
 
+    size = SMALL_SIZE if policy == "small" else SIZE
     reader = "wds/" if Path(data, "_info.json").exists() else ""
     loader = timm.data.create_loader(
         timm.data.create_dataset(reader, data, "train", is_training=True, batch_size=BATCH),
-        (3, SIZE, SIZE),
+        (3, size, size),
         BATCH,
         is_training=True,
         auto_augment=POLICIES[policy][1],
@@ -65,10 +75,6 @@ def timm_epoch(data: str, policy: str) -> Epoch:
         num_workers=WORKERS,
         device=torch.device("cpu"),
     )
-    # The same work as imtrain's: its policies sample the nearest pixel. No flag of timm's train.py can ask for this.
-    for transform in loader.dataset.transform.transforms:
-        for op in getattr(transform, "ops", None) or [op for pair in getattr(transform, "policy", []) for op in pair]:
-            op.kwargs["resample"] = Image.Resampling.NEAREST
     # The inner loader gives uint8 batches; normalising is the device's work on both sides.
     return lambda: sum(len(images) for images, _ in loader.loader)
 
@@ -95,30 +101,62 @@ def write_ffcv(data: str, file: str, side: str) -> None:
     print("\n", Reader(file).alloc_table["size"].mean() / 1000)  # Without the padding of its pages.
 
 
-def measure(loader: str, data: str, policy: str) -> None:
-    epoch = {"imtrain": imtrain_epoch, "timm": timm_epoch, "ffcv": ffcv_epoch}[loader](data, policy)
-    epoch()
-    before = cpu_seconds()
-    print(epoch() / (cpu_seconds() - before))
+def measure(loader: str, data: str, policy: str, *speed_flags: str) -> dict[str, float]:
+    epochs: dict[str, Callable[..., Epoch]] = {"imtrain": imtrain_epoch, "timm": timm_epoch, "ffcv": ffcv_epoch}
+    epoch, figures = epochs[loader](data, policy, *speed_flags), {}
+    for name, count in ("first epoch", 1), ("later epochs", LATER_EPOCHS):
+        before = cpu_seconds()
+        figures[name] = sum(epoch() for _ in range(count)) / (cpu_seconds() - before)
+    figures["memory, MB"] = sum(each.memory_full_info().pss for each in process_tree()) / 1e6
     HELD.close()
+    return figures
 
 
-def child(python: str, *arguments: object) -> float:
-    return float(run([python, "-m", "benchmarks.loader", "child", *arguments]).output.split()[-1])
+def child(python: str, *arguments: object) -> Any:
+    return json.loads(run([python, "-m", "benchmarks.loader", "child", *arguments]).output.splitlines()[-1])
 
 
-def rate(python: str, loader: str, data: Path, policy: str, **more: float) -> dict[str, float]:
-    return {"images per CPU-second": child(python, loader, data, policy)} | more
+def rate(python: str, loader: str, data: Path, policy: str, *speed_flags: str, **more: float) -> dict[str, float]:
+    return child(python, loader, data, policy, *speed_flags) | more
+
+
+def versus_timm(title: str, data: Path, policy: str, repeats: int) -> None:
+    own, theirs = (partial(rate, sys.executable, name, data, policy) for name in ("imtrain", "timm"))
+    compare(
+        title, {"imtrain": own, "imtrain, --cache off": partial(own, "--cache", "off"), "timm": theirs}, repeats, "timm"
+    )
+
+
+def converted(images: Path, out: Path, suffix: str, size: tuple[int, int] | None, count: int) -> Path:
+    """A data set of that many images in another format, made from an eighth as many photographs."""
+    (out / "images").mkdir(parents=True)
+    for number, file in enumerate(walk_images(str(images), f"{images}/", [])[: count // 8]):
+        image = Image.open(file).convert("RGB")
+        (image.resize(size) if size else image).save(out / f"images/{number}.{suffix}", quality=92)
+    return linked_data_set(out / "images", out / "data", count, 10)
+
+
+def versus_ffcv(args: argparse.Namespace, data: Path, side: int) -> None:
+    pack, beton = data.with_name(f"pack{side}"), data.with_name(f"{side}.beton")
+    run([sys.executable, "-m", "imtrain.pack", data, pack, "--max_side", side, "--quality", QUALITY])
+    own_kb = sum(file.stat().st_size for file in pack.glob("train*")) / args.count / 1000
+    ffcv_kb = child(args.ffcv_python, "write", data, beton, side)
+    own = partial(rate, sys.executable, "imtrain", pack, "crop and flip", "--cache", "off", kB_per_image=own_kb)
+    theirs = partial(rate, args.ffcv_python, "ffcv", beton, "crop and flip", kB_per_image=ffcv_kb)
+    compare(f"Pack, side {side}, quality {QUALITY}, not cached", {"imtrain": own, "FFCV": theirs}, args.repeats)
 
 
 def main() -> None:
     if sys.argv[1:2] == ["child"]:
-        return write_ffcv(*sys.argv[3:]) if sys.argv[2] == "write" else measure(*sys.argv[2:])
+        return write_ffcv(*sys.argv[3:]) if sys.argv[2] == "write" else print(json.dumps(measure(*sys.argv[2:])))
+    policies = [name for name in POLICIES if name != "small"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="a folder of JPEG photographs, at any depth")
-    parser.add_argument("--count", type=int, default=3072, help="images in an epoch")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--policies", nargs="*", choices=list(POLICIES), default=list(POLICIES))
+    parser.add_argument("--count", type=int, default=2816, help="images in an epoch")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--policies", nargs="*", choices=policies, default=policies)
+    parser.add_argument("--formats", nargs="*", choices=list(FORMATS), default=list(FORMATS))
+    parser.add_argument("--cifar", type=Path, help="CIFAR-10 as class folders, for the row of small images")
     parser.add_argument("--ffcv_python", help="a Python that has FFCV, for the pack rows")
     parser.add_argument("--sides", type=int, nargs="+", default=[500, 400])
     args = parser.parse_args()
@@ -126,18 +164,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as work:
         data = linked_data_set(args.images, Path(work, "data"), args.count, 10)
         for policy in args.policies:
-            loaders = {name: partial(rate, sys.executable, name, data, policy) for name in ("imtrain", "timm")}
-            compare(f"Folders, {policy}", dict(loaders), args.repeats)
+            versus_timm(f"Folders, {policy}", data, policy, args.repeats)
+        for name in args.formats:
+            versus_timm(name, converted(args.images, Path(work, name), *FORMATS[name]), "crop and flip", args.repeats)
+        if args.cifar:
+            versus_timm(f"CIFAR-10 at {SMALL_SIZE} px", args.cifar, "small", args.repeats)
         for side in args.sides if args.ffcv_python else []:
-            pack, beton = Path(work, f"pack{side}"), Path(work, f"{side}.beton")
-            run([sys.executable, "-m", "imtrain.pack", data, pack, "--max_side", side, "--quality", QUALITY])
-            own_kb = sum(file.stat().st_size for file in pack.glob("train*")) / args.count / 1000
-            ffcv_kb = child(args.ffcv_python, "write", data, beton, side)
-            loaders = {
-                "imtrain": partial(rate, sys.executable, "imtrain", pack, "crop and flip", kB_per_image=own_kb),
-                "FFCV": partial(rate, args.ffcv_python, "ffcv", beton, "crop and flip", kB_per_image=ffcv_kb),
-            }
-            compare(f"Pack, side {side}, quality {QUALITY}", dict(loaders), args.repeats)
+            versus_ffcv(args, data, side)
 
 
 if __name__ == "__main__":

@@ -119,12 +119,12 @@ class Hungry(Net):
     """Seems to keep a twentieth of the machine's memory for each image, without taking any."""
 
     def forward(self, images):
-        from imtrain.system.hardware import available_memory
+        from imtrain.system.hardware import job_memory
 
         class Keep(torch.autograd.Function):
             @staticmethod
             def forward(ctx, x):
-                ctx.save_for_backward(torch.zeros(1, dtype=torch.uint8).expand(len(x), available_memory() // 20))
+                ctx.save_for_backward(torch.zeros(1, dtype=torch.uint8).expand(len(x), job_memory().free // 20))
                 return x.clone()
 
             @staticmethod

@@ -3,7 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
+import numpy as np
+
 from imtrain.data.pipeline.augment import build_augmentation
+from imtrain.data.pipeline.cache import ImageCache
+from imtrain.data.pipeline.cache_budget import Footprint, node_budget
 from imtrain.data.pipeline.feed import Feed
 from imtrain.data.pipeline.loader import Loader
 from imtrain.data.pipeline.mixing import MixFlags
@@ -14,6 +18,7 @@ from imtrain.data.pipeline.unreadable import UnreadableFiles
 from imtrain.data.pipeline.views import Views
 from imtrain.options.plan import Plan
 from imtrain.results.run_folder import UNREADABLE
+from imtrain.system.hardware import job_memory
 from imtrain.system.sizes import Size
 
 
@@ -30,21 +35,36 @@ def build_sampler(plan: Plan) -> TrainingSampler:
     )
 
 
+def _open_cache(plan: Plan, train: Views, val: Views) -> ImageCache | None:
+    """All ranks decide alike."""
+    opt, cluster = plan.opt, plan.cluster
+    reads_images_once = opt.epochs - opt.start_epoch == 1 and opt.repeated_augment == 1 and not opt.class_balanced
+    if opt.cache == "off" or (opt.cache == "auto" and reads_images_once):
+        return None
+    needed = cluster.on_main(lambda: Footprint(*np.add(train.footprint(), val.footprint()).tolist()))
+    nodes = cluster.gather((job_memory().free, cluster.node.ranks, plan.workers))
+    own_bytes = min(
+        node_budget(needed, free, ranks * workers, opt.cache == "on") // ranks for free, ranks, workers in nodes
+    )
+    train.cache = val.cache = ImageCache(len(train.split) + len(val.split), own_bytes, cluster)
+    val.first_in_cache = len(train.split)
+    return train.cache
+
+
 @contextlib.contextmanager
 def open_feed(plan: Plan, train_size: Size) -> Iterator[Feed]:
     """`train_size` is the largest size at which training loads its images."""
     opt, cluster, preprocessing = plan.opt, plan.cluster, plan.preprocessing
-    views = {"val": Views(plan.data.val, preprocessing, preprocessing.val_size)}
-    if not opt.evaluate_only:  # An evaluation reads each image once, so a cache would not help it.
-        augmentation = build_augmentation(opt.record(AugmentFlags), preprocessing)
-        views = {
-            "train": Views(plan.data.train, preprocessing, train_size, augmentation, plan.assignment.seed),
-            **views,
-        }
-        views = {name: each.cached(opt.cache, cluster) for name, each in views.items()}
-    if plan.data.test:
-        views["test"] = Views(plan.data.test, preprocessing, preprocessing.val_size)
+    scored = {name: split for name, split in plan.data.splits.items() if name != "train"}
+    views = {name: Views(split, preprocessing, preprocessing.val_size) for name, split in scored.items()}
     unreadable = UnreadableFiles(plan.data.splits, cluster, plan.folder / UNREADABLE)
     normaliser = Normaliser(preprocessing, cluster.device, opt.random_erase)
-    with contextlib.closing(Loader(views, plan.batching.micro_batch, plan.workers, cluster.device)) as loader:
+    with contextlib.ExitStack() as held:
+        if not opt.evaluate_only:
+            augmentation = build_augmentation(opt.record(AugmentFlags), preprocessing, plan.first_format)
+            views["train"] = Views(plan.data.train, preprocessing, train_size, augmentation, plan.assignment.seed)
+            if cache := _open_cache(plan, views["train"], views["val"]):
+                held.callback(cache.close)
+        loader = Loader(views, plan.batching.micro_batch, plan.workers, cluster.device)
+        held.callback(loader.close)
         yield Feed(loader, normaliser, opt.record(MixFlags), unreadable, cluster)

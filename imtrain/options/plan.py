@@ -66,7 +66,8 @@ class Plan:
 
     @property
     def workers(self) -> int:
-        return min(self.opt.workers_per_gpu, self.cluster.node.cores)
+        asked, cores = self.opt.workers_per_gpu, self.cluster.node.cores
+        return cores if asked is None else min(asked, cores)
 
     def settled(self) -> dict[str, Any]:
         """`opt` and the facts that are no flags: for options.yaml, the checkpoint and a model file's `opt`."""

@@ -29,8 +29,9 @@ def after_epoch(
         log.log(level, "%d updates were skipped, as their loss or gradients were not finite.", skipped)
     if slow_rank:
         log.warning("%s", slow_rank)
-    if row["data_wait"] > HIGH_DATA_WAIT and row["train_time"] > 2 and row_before.get("epoch", 0) == 0:
-        log.info("The device waits for data: raise --workers_per_gpu, or train from a pack (python -m imtrain.pack).")
+    is_second_epoch = row_before.get("epoch") == 0  # The first one fills the cache.
+    if row["data_wait"] > HIGH_DATA_WAIT and row["train_time"] > 2 and is_second_epoch:
+        log.info("The device waits for data: give it more cores or memory, or use a pack (python -m imtrain.pack).")
 
 
 def after_stop(place: str, top_dir: str, resumes_by_itself: bool) -> None:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imtrain.data.pipeline.decode import Unreadable, to_pillow, whole
+from imtrain.data.pipeline.decode import Unreadable, whole
+from imtrain.data.pipeline.pixels import to_pillow
 from imtrain.data.pipeline.preprocessing import strongest_shrink
 from imtrain.data.sources.split import Split
 from imtrain.results.scores import AnyOutputs, Outputs

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from imtrain.system.errors import UserError
-from imtrain.system.limits import core_limits, memory_limits
+from imtrain.system.limits import Memory, core_limits, memory_limits
 
 
 def core_share(masks: list[set[int]] | None = None) -> int:
@@ -21,8 +21,10 @@ def core_share(masks: list[set[int]] | None = None) -> int:
     return max(1, int(share + 1e-6))  # Three thirds may add up to a hair less than one.
 
 
-def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *memory_limits()])
+def job_memory() -> Memory:
+    machine = psutil.virtual_memory()
+    bounds = [Memory(machine.total, machine.available), *memory_limits()]
+    return Memory(min(each.total for each in bounds), min(each.free for each in bounds))
 
 
 def choose_device(gpu: int | None = None) -> torch.device:

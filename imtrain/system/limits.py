@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+NO_LIMIT = 2**62  # cgroup 1 writes a number above this.
 
 
 def _groups(controller: str) -> Iterator[Path]:
@@ -27,12 +29,33 @@ def core_limits() -> list[float]:
     return [allowed_time / period for allowed_time, period in (quota for quota in quotas if len(quota) == 2)]
 
 
-def memory_limits() -> list[int]:
-    """In bytes, for this node. Where SLURM polls in place of using cgroups, only its variables tell."""
-    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
-    limits = [limit for group in _groups("memory") for name in names for limit in _numbers(group, name)]
+class Memory(NamedTuple):
+    """In bytes."""
+
+    total: int
+    free: int
+    """With what the system holds only as copies of files."""
+
+
+def _used_memory(group: Path) -> int:
+    counts = (group / "memory.stat").read_text() if os.access(group / "memory.stat", os.R_OK) else ""
+    by_name = dict(line.split() for line in counts.splitlines())
+    prefix = "total_" if "total_active_file" in by_name else ""  # In cgroup 1, these count the groups below too.
+    copies_of_files = sum(int(by_name.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    return max(0, sum(_numbers(group, "memory.current", "memory.usage_in_bytes")) - copies_of_files)
+
+
+def memory_limits() -> list[Memory]:
+    """For this node. Where SLURM polls in place of using cgroups, only its variables tell."""
+    limits = [
+        Memory(limit, max(0, limit - _used_memory(group)))
+        for group in _groups("memory")
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+        for limit in _numbers(group, name)
+        if limit < NO_LIMIT
+    ]
     per_node, per_cpu, cpus = (
         int(os.environ.get(f"SLURM_{name}") or 0) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
     )
-    megabytes = per_node or per_cpu * cpus
-    return [*limits, megabytes * 2**20] if megabytes else limits
+    granted = (per_node or per_cpu * cpus) * 2**20
+    return [*limits, Memory(granted, granted)] if granted else limits

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from imtrain.cluster.interface import Cluster, Replica
 from imtrain.models.probing import probe_images
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import available_memory
+from imtrain.system.hardware import job_memory
 from imtrain.system.sizes import Size
 from imtrain.training.precision import Precision
 
@@ -84,7 +84,7 @@ class Rehearsal:
         """
         few, more = 4, 8
         device = self.precision.device
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory() / cluster.node.ranks
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else job_memory().free / cluster.node.ranks
         fixed = COPIES_OF_WEIGHTS * 4 * sum(weight.numel() for weight in self.objective.parameters())
         try:
             per_image = (self._peak_bytes(more) - self._peak_bytes(few)) / (more - few)

@@ -150,17 +150,26 @@ def test_a_rank_that_never_comes_is_named(base, out):
     [
         (
             "0::/slurm/job_7/step_0/task_0",
-            {"slurm/job_7/memory.max": "4096", "slurm/job_7/step_0/memory.max": "max", "slurm/cpu.max": "150 100"},
+            {
+                "slurm/job_7/memory.max": "4096",
+                "slurm/job_7/memory.current": "1000",
+                "slurm/job_7/memory.stat": "shmem 500\nactive_file 100\ninactive_file 200",
+                "slurm/job_7/step_0/memory.max": "max",
+                "slurm/cpu.max": "150 100",
+            },
         ),
         (
             "4:memory:/slurm/job_7/step_0\n2:cpu,cpuacct:/a/b",
             {
                 "memory/slurm/job_7/memory.limit_in_bytes": "4096",
+                "memory/slurm/job_7/memory.usage_in_bytes": "1000",
+                "memory/slurm/job_7/memory.stat": "active_file 1\ntotal_active_file 100\ntotal_inactive_file 200",
+                "memory/memory.limit_in_bytes": "9223372036854771712",
                 "cpu/a/cpu.cfs_quota_us": "150",
                 "cpu/a/cpu.cfs_period_us": "100",
             },
         ),
-        ("0::/docker/outside", {"memory.max": "4096", "cpu.max": "150 100"}),
+        ("0::/docker/outside", {"memory.max": "4096", "memory.current": "700", "cpu.max": "150 100"}),
     ],
 )
 def test_limits_are_found_above_the_processs_own_cgroup(tmp_path, monkeypatch, own, files):
@@ -168,10 +177,10 @@ def test_limits_are_found_above_the_processs_own_cgroup(tmp_path, monkeypatch, o
         put_text(tmp_path / name, text)
     monkeypatch.setattr(limits, "CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "OWN_CGROUPS", put_text(tmp_path / "own", own))
-    assert (limits.memory_limits(), limits.core_limits()) == ([4096], [1.5])
+    assert (limits.memory_limits(), limits.core_limits()) == ([(4096, 3396)], [1.5])
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "3")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
-    assert limits.memory_limits() == [4096, 6 * 2**20]
+    assert limits.memory_limits() == [(4096, 3396), (6 * 2**20,) * 2]
 
 
 def test_without_locks_ranks_start_together_and_a_live_run_keeps_its_folder(base, tmp_path, out):

@@ -21,7 +21,7 @@ TRIALS = {
     "": "--epochs 2; --dataloader_testing; --save_freq 1; --print_freq 1; --save_minutes 1e-9; --seed 1; "
     "--config {files}/c.yaml; --deterministic; --dist_mode single; --world-size 2; --rank 1; --gpu 0; "
     "--batches_per_allreduce 2; "
-    "--independent_training; --num_cv_folds 2; --precision bf16; --fp16; --apex; --cache off; --lr_per_256 1; "
+    "--independent_training; --num_cv_folds 2; --precision bf16; --fp16; --apex; --cache on; --lr_per_256 1; "
     "--target_lr_per_256 0.1; --lr 0.1; --target_lr 0.01; --warmup 0.5; --lr_mode linear; --epoch_offset 1; "
     "--optimizer adam; --momentum 0.5; --nesterov; --weight_decay 0.1; --no_bn_wd_skip; --grad_clip 0.01; "
     "--arch cifar_resnet20; --num_classes 4; --pretrained; --model_kwargs width=4; --weight_init xavier; "
@@ -41,7 +41,7 @@ TRIALS = {
     "--seed 0": "--vflip; --rotate 20; --crop_scale 0.5 1; --crop_ratio 1 2; --layer_decay 0.5; --head_lr_scale 2; "
     "--zero_head; --freeze 1; --recipe finetune; --grad_checkpointing; --opt_kwargs dampening=0.5",
     "--train_list {files}/uneven.csv": "--class_weights",
-    "--epochs 2": "--val_freq 2; --start_epoch 1; --progressive_resize 8",
+    "--epochs 2": "--val_freq 2; --start_epoch 1; --progressive_resize 8; --cache off",
     "--epochs 3 --lr 0 --bn_momentum 0": "--early_stop 1",
     "--save_freq 1": "--checkpoint_format {{epoch}}.pt; --keep_checkpoints 0",
     "--load_parameters_from {trained}/best.pth": "--evaluate_only",
@@ -58,6 +58,7 @@ TRIALS = {
     "--data_dir {data}/train": "--val_fraction 0.5",
     f"--arch {MODELS}:Hungry --batch_size 22": "--auto_batch_size",
     "--random_erase": "--random_erase_prob 1",
+    "--rotate 20": "--augment_fill black",
     "--mixup": "--mixup_alpha 5",
     "--cutmix": "--cutmix_alpha 5",
     "--label_smoothing": "--label_smoothing_eps 0.3",

@@ -1,4 +1,4 @@
-"""What a worker does to one training image: crop, flip, the policies, and the choice of a box to erase."""
+"""What a worker does to training images: crop, flip, the policies, and the choice of a box to erase."""
 
 import dataclasses
 import math
@@ -6,11 +6,12 @@ import random
 from collections.abc import Sequence
 
 import numpy as np
-import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
-from imtrain.data.pipeline.decode import Box, Picture, to_pillow
+from imtrain.data.pipeline.decode import Box, Picture, whole
+from imtrain.data.pipeline.pixels import as_words, to_pillow
 from imtrain.data.pipeline.policies import AugmentFlags, Policy, build_policies
-from imtrain.data.pipeline.preprocessing import Preprocessing, on_canvas, resize, shrink_for
+from imtrain.data.pipeline.preprocessing import Preprocessing, on_canvas, resize, shrink_for, strongest_shrink
 from imtrain.system.settings import seed_libraries
 from imtrain.system.sizes import Size
 
@@ -19,6 +20,7 @@ NO_BOX = Box(0, 0, 0, 0)
 # torchvision's ranges for a box's share of the area, and for its aspect.
 CROP_SHARE, CROP_ASPECT = (0.08, 1), (3 / 4, 4 / 3)
 ERASED_SHARE, ERASED_ASPECT = (0.02, 0.33), (0.3, 3.3)
+USUAL_CROPS = (0.03, 0.7)  # From 0 for the smallest share of the area to 1 for the largest.
 
 
 def resized_crop(picture: Picture, box: Box, size: Size, interpolation: str) -> np.ndarray:
@@ -57,27 +59,19 @@ def random_crop_box(
     return Box((height - box_height) // 2, (width - box_width) // 2, box_height, box_width)
 
 
-def _padded_crop(pixels: np.ndarray, rng: random.Random, fill: tuple[int, ...]) -> np.ndarray:
-    """The border is zero after normalising. A black one costs about three points in a short CIFAR-10 run."""
-    height, width = pixels.shape[:2]
-    padded = on_canvas(pixels, Size(height + 2 * PADDING, width + 2 * PADDING), PADDING, PADDING, fill)
-    top, left = (int(rng.random() * (2 * PADDING + 1)) for _ in range(2))
-    return padded[top : top + height, left : left + width]
-
-
-def _placed_anywhere(pixels: np.ndarray, size: Size, rng: random.Random, fill: tuple[int, ...]) -> np.ndarray:
-    top, left = (int(rng.random() * (room - side + 1)) for room, side in zip(size, pixels.shape[:2], strict=True))
-    return on_canvas(pixels, size, top, left, fill)
-
-
-def _mirrored(pixels: np.ndarray) -> np.ndarray:
-    """As an int32 a pixel moves in one piece, which makes the copy several times faster."""
-    whole_pixels = torch.from_numpy(pixels.view(np.int32)[:, :, 0])
-    return whole_pixels.flip(1).numpy()[:, :, None].view(np.uint8)
+def _shift(images: np.ndarray, rngs: list[random.Random], fill: tuple[int, ...]) -> None:
+    """Pad and crop. The border is zero after normalising: a black one costs three points in a short CIFAR-10 run."""
+    count, height, width = images.shape[:3]
+    padded = as_words(on_canvas(images, Size(height + 2 * PADDING, width + 2 * PADDING), PADDING, PADDING, fill))
+    draws = np.array([rng.random() for rng in rngs for _ in range(2)])
+    tops, lefts = (draws * (2 * PADDING + 1)).astype(int).reshape(count, 2).T
+    as_words(images)[:] = sliding_window_view(padded, (height, width), (1, 2))[np.arange(count), tops, lefts]
 
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
+    """Each image has a generator, which decides everything."""
+
     preprocessing: Preprocessing
     hflip: bool = True
     policies: list[Policy] = dataclasses.field(default_factory=list)
@@ -85,40 +79,68 @@ class Augmentation:
     crop_share: Sequence[float] = CROP_SHARE
     crop_aspect: Sequence[float] = CROP_ASPECT
     """As multiples of the input's own aspect."""
+    reduces_any_format: bool = True
+    """Whether crops of a large PNG, say, come from a reduced copy, as those of a JPEG do."""
 
-    def _cropped(self, picture: Picture, size: Size, rng: random.Random) -> np.ndarray:
-        preprocessing = self.preprocessing
-        if preprocessing.crop == "pad":
-            return _padded_crop(preprocessing.evaluation_view(picture, size), rng, preprocessing.mean_colour)
-        if preprocessing.crop == "fit":
-            return _placed_anywhere(preprocessing.fitted(picture, size), size, rng, preprocessing.mean_colour)
+    def random_crop(self, picture: Picture, size: Size, rng: random.Random) -> np.ndarray:
         aspects = [each * size.aspect for each in self.crop_aspect]
         box = random_crop_box(rng, picture.height, picture.width, self.crop_share, aspects)
-        return resized_crop(picture, box, size, preprocessing.interpolation)
+        return resized_crop(picture, box, size, self.preprocessing.interpolation)
 
-    def apply(self, picture: Picture, rng: random.Random, out: np.ndarray) -> Box:
-        """Write a random view into `out`, and return the box for the device to erase. `rng` decides everything."""
-        size = Size(*out.shape[:2])
-        pixels = self._cropped(picture, size, rng)
-        if self.hflip and rng.random() < 0.5:
-            pixels = _mirrored(pixels)
-        out[:] = pixels
+    def usual_shrinks(self, picture: Picture, size: Size) -> list[int]:
+        """The reductions that most of `random_crop`'s boxes allow, the weakest first."""
+        least, most = self.crop_share
+        whole_shrink = shrink_for(whole(picture), size)
+        if whole_shrink == 1 or not (picture.decodes_reduced or self.reduces_any_format):
+            return [1]
+
+        def shrink_at(quantile: float) -> int:
+            area = picture.height * picture.width * (least + quantile * (most - least))
+            return min(whole_shrink, strongest_shrink(int(math.sqrt(area * size.aspect)), size.width))
+
+        weakest, strongest = map(shrink_at, USUAL_CROPS)
+        return [each for each in (1, 2, 4, 8) if weakest <= each <= (strongest if picture.decodes_reduced else weakest)]
+
+    def placed_anywhere(self, pixels: np.ndarray, size: Size, rng: random.Random) -> np.ndarray:
+        top, left = (int(rng.random() * (room - side + 1)) for room, side in zip(size, pixels.shape[:2], strict=True))
+        return on_canvas(pixels, size, top, left, self.preprocessing.mean_colour)
+
+    def finish(self, images: np.ndarray, rngs: list[random.Random], boxes: np.ndarray) -> None:
+        """Change some cropped images in place, and note in `boxes` what the device is to erase."""
+        if self.preprocessing.crop == "pad":
+            _shift(images, rngs, self.preprocessing.mean_colour)
+        if self.hflip:
+            words, flipped = as_words(images), np.flatnonzero([rng.random() < 0.5 for rng in rngs])
+            words[flipped] = words[flipped, :, ::-1]
         if self.policies:
-            seed_libraries(rng.getrandbits(32))  # torchvision's and timm's policies take no generator.
-            image = to_pillow(out)
-            for policy in self.policies:
-                image = policy(image, rng)
-            out[:] = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(out.shape)
-        if rng.random() < self.erase_probability:
-            return _random_box(rng, *size, ERASED_SHARE, [each * size.aspect for each in ERASED_ASPECT]) or NO_BOX
-        return NO_BOX
+            for pixels, rng in zip(images, rngs, strict=True):
+                self._apply_policies(pixels, rng)
+        if self.erase_probability:
+            boxes[:] = [self._erased_box(Size(*images.shape[1:3]), rng) for rng in rngs]
+
+    def _apply_policies(self, pixels: np.ndarray, rng: random.Random) -> None:
+        seed_libraries(rng.getrandbits(32))  # torchvision's and timm's policies take no generator.
+        image = to_pillow(pixels)
+        for policy in self.policies:
+            image = policy(image, rng)
+        pixels[:] = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(pixels.shape)
+
+    def _erased_box(self, size: Size, rng: random.Random) -> Box:
+        if rng.random() >= self.erase_probability:
+            return NO_BOX
+        return _random_box(rng, *size, ERASED_SHARE, [each * size.aspect for each in ERASED_ASPECT]) or NO_BOX
 
 
-def build_augmentation(flags: AugmentFlags, preprocessing: Preprocessing) -> Augmentation | None:
+def build_augmentation(flags: AugmentFlags, preprocessing: Preprocessing, first_format: int) -> Augmentation | None:
+    """A run that began with format 1 keeps the pixels of that time."""
     if flags.no_data_augment:
         return None
-    erase_probability = flags.random_erase_prob if flags.random_erase else 0
-    policies = build_policies(flags, preprocessing)
     return Augmentation(
-        preprocessing, not flags.no_hflip, policies, erase_probability, flags.crop_scale, flags.crop_ratio
+        preprocessing,
+        hflip=not flags.no_hflip,
+        policies=build_policies(flags, preprocessing, samples_nearest=first_format == 1),
+        erase_probability=flags.random_erase_prob if flags.random_erase else 0,
+        crop_share=flags.crop_scale,
+        crop_aspect=flags.crop_ratio,
+        reduces_any_format=first_format > 1,
     )

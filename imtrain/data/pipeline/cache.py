@@ -1,88 +1,132 @@
 """Decoded images in memory that all the workers and ranks of a node share.
 
-The cache fills during the first epoch and ends with the run, so it is never stale. It changes no pixel.
+The cache fills during the first epoch and ends with the run, so it is never stale. Images lie end to end, at three
+bytes a pixel, and nothing is replaced: in a random order, any images are as good to keep as any others.
 """
 
 import mmap
 import os
-from collections.abc import Callable
+import time
 
 import numpy as np
 
 from imtrain.cluster.interface import Cluster
-from imtrain.data.pipeline.decode import ArrayPicture, Box, Picture, whole
-from imtrain.data.pipeline.labelled import LabelledImages, sampled_sizes
-from imtrain.system.errors import UserError
-from imtrain.system.hardware import available_memory
+from imtrain.data.pipeline.cache_budget import may_grow, must_give_back
+from imtrain.data.pipeline.pixels import as_words
+from imtrain.system.arithmetic import divide_up
+from imtrain.system.hardware import job_memory
+from imtrain.system.sizes import Size
 
-AUTO_LIMIT = 2**30
+# An image can be kept in several forms: decoded at 1/1, 1/2, 1/4 or 1/8, and as a view that no chance changes.
+FORMS = {1: 0, 2: 1, 4: 2, 8: 3}
+FIXED_VIEW = 4
+ABSENT = 0
+ROW = np.dtype(
+    [("offsets", "i8", 5), ("shapes", "i4", (5, 2)), ("size", "i4", 2), ("decodes_reduced", "?")], align=True
+)
+STATE = np.dtype([("is_given_back", "?"), ("has_refused", "?")])
+HEADER_BYTES = 64
+SECONDS_BETWEEN_LOOKS = 0.25
+BLOCK_BYTES = 512  # The unit of st_blocks.
 
 
 class ImageCache:
-    """A slot of equal size for each image. An image that is larger than a slot is not kept."""
+    """All ranks make it together. Each may add `own_bytes`, and reads what the others have added."""
 
-    def __init__(self, images: int, slot_pixels: int, cluster: Cluster) -> None:
-        self.slot_pixels = slot_pixels
-        shape_bytes, slot_bytes = 2 * 4, 4 * slot_pixels
-        memory = _node_memory(images * (shape_bytes + slot_bytes), cluster)
-        self.shapes = np.ndarray((images, 2), np.int32, memory)
-        self.slots = np.ndarray((images, slot_pixels, 4), np.uint8, memory, self.shapes.nbytes)
+    def __init__(self, images: int, own_bytes: int, cluster: Cluster) -> None:
+        self.start = HEADER_BYTES + images * ROW.itemsize
+        self.file, place, sharers = _node_file(cluster)
+        length = self.start + sharers * own_bytes + 1  # The last pixel, too, is read with the byte after it.
+        os.ftruncate(self.file, length)
+        self.memory = mmap.mmap(self.file, length)
+        self.state = np.ndarray((), STATE, self.memory)
+        rows = np.ndarray(images, ROW, self.memory, HEADER_BYTES)
+        self.offsets, self.shapes = rows["offsets"], rows["shapes"]
+        self.sizes, self.decodes_reduced = rows["size"], rows["decodes_reduced"]
+        # The file's position is where this rank's next image goes. Its workers share the position and move it in one
+        # step, so there is no lock for a dying worker to take with it.
+        self.end = os.lseek(self.file, self.start + place * own_bytes, os.SEEK_SET) + own_bytes
+        self.may_grow, self.next_look = False, 0.0
 
-    def get(self, index: int) -> np.ndarray | None:
-        height, width = self.shapes[index].tolist()
-        return self.slots[index, : height * width].reshape(height, width, 4) if height and width else None
+    @property
+    def is_given_back(self) -> bool:
+        """From then on, all that was read from the cache may turn to zeros."""
+        return bool(self.state["is_given_back"])
 
-    def put(self, index: int, pixels: np.ndarray) -> None:
-        self.slots[index, : pixels.size // 4].reshape(pixels.shape)[:] = pixels
-        self.shapes[index] = pixels.shape[:2]  # Last, as it tells the readers that the pixels are there.
+    def watch_memory(self) -> None:
+        """Other programs, and other runs' caches, need memory too."""
+        if time.monotonic() < self.next_look:
+            return
+        self.next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
+        held, memory = os.fstat(self.file).st_blocks * BLOCK_BYTES, job_memory()
+        self.may_grow = may_grow(held, memory)
+        if must_give_back(held, memory):
+            self.give_back()
+
+    def give_back(self) -> None:
+        self.state["is_given_back"] = True
+        # The table stays, so that a worker which is using it finds shapes that make sense.
+        first_page = divide_up(self.start, mmap.PAGESIZE) * mmap.PAGESIZE
+        if first_page < len(self.memory):
+            self.memory.madvise(mmap.MADV_REMOVE, first_page)
+
+    def has_room(self, pixels: int) -> bool:
+        self.watch_memory()
+        if self.may_grow and not self.is_given_back and os.lseek(self.file, 0, os.SEEK_CUR) + 3 * pixels <= self.end:
+            return True
+        self.state["has_refused"] = True
+        return False
+
+    def put(self, image: int, form: int, rgb: np.ndarray, size: Size) -> None:
+        """Keep an array of (height, width, 3), unless another worker has just taken the room."""
+        end = os.lseek(self.file, rgb.size, os.SEEK_CUR)
+        if end <= self.end:
+            np.ndarray(rgb.shape, np.uint8, self.memory, end - rgb.size)[:] = rgb
+            self.shapes[image, form] = rgb.shape[:2]
+            self.offsets[image, form] = end - rgb.size  # Only now, as it tells the readers that the pixels are there.
+            self.sizes[image] = size
+
+    def size_of(self, image: int) -> list[int]:
+        """As given to `put`: the size of the whole image, or the size that its fixed view was made for."""
+        return self.sizes[image].tolist()
+
+    def get(self, image: int, form: int) -> np.ndarray | None:
+        offset = self.offsets.item(image, form)
+        if offset == ABSENT:
+            return None
+        return np.ndarray((*self.shapes[image, form].tolist(), 3), np.uint8, self.memory, offset)
+
+    def copy_fixed_views(self, images: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Fill the rows of `out` for which a view of its size is kept. Returns which those are."""
+        height, width = out.shape[1:3]
+        is_kept = (self.sizes[images] == (height, width)).all(1)
+        if is_kept.any():
+            starts = len(self.memory) - 3 * height * width
+            view_at = np.ndarray((starts, height, width), "<u4", self.memory, strides=(1, 3 * width, 3))
+            as_words(out)[is_kept] = view_at[self.offsets[images[is_kept], FIXED_VIEW]]
+        return is_kept
+
+    def share_that_fits(self, images: int) -> float:
+        """Of the first so many, as far as is known."""
+        if self.is_given_back:
+            return 0
+        return float(self.offsets[:images].any(1).mean()) if self.state["has_refused"] else 1
+
+    def close(self) -> None:
+        self.give_back()  # The next fold wants the memory before Python has collected this object.
+        os.close(self.file)
 
 
-class CachedPicture:
-    def __init__(self, open_file: Callable[[], Picture], index: int, cache: ImageCache) -> None:
-        self.open_file, self.index, self.cache = open_file, index, cache
-        kept = cache.get(index)
-        self.source = open_file() if kept is None else ArrayPicture(kept)
-        self.is_kept = kept is not None
-        self.height, self.width = self.source.height, self.source.width
+def _node_file(cluster: Cluster) -> tuple[int, int, int]:
+    """A descriptor of a file in memory, this rank's number among those that share it, and how many they are.
 
-    def region(self, box: Box, shrink: int = 1) -> np.ndarray:
-        # A reduced decode gives other pixels than the kept ones, and results must not depend on the cache.
-        if shrink > 1:
-            return (self.open_file() if self.is_kept else self.source).region(box, shrink)
-        if self.is_kept or self.height * self.width > self.cache.slot_pixels:
-            return self.source.region(box)
-        pixels = self.source.region(whole(self.source))
-        self.cache.put(self.index, pixels)
-        return box.cut(pixels)
-
-
-def _node_memory(size: int, cluster: Cluster) -> mmap.mmap:
-    """A memfd is not bound by the size of /dev/shm, and is freed however the run ends."""
+    A memfd is not bound by the size of /dev/shm, and is freed however the run ends.
+    """
     own = os.memfd_create("imtrain-cache")
-    os.ftruncate(own, size)
     # Ranks in separate containers cannot open each other's descriptors.
-    place = (cluster.node.name, os.stat("/proc/self/ns/pid").st_ino)
-    offers = cluster.gather((place, f"/proc/{os.getpid()}/fd/{own}"))
-    with open(next(path for other, path in offers if other == place), "r+b") as shared:
-        memory = mmap.mmap(shared.fileno(), size)
+    place, own_path = (cluster.node.name, os.stat("/proc/self/ns/pid").st_ino), f"/proc/{os.getpid()}/fd/{own}"
+    paths = [path for other, path in cluster.gather((place, own_path)) if other == place]
+    shared = os.open(paths[0], os.O_RDWR)
     cluster.barrier()
     os.close(own)
-    return memory
-
-
-def typical_pixels(split: LabelledImages) -> int:
-    """A slot size that holds nine in ten of the split's images."""
-    return int(np.quantile([size.pixels for size in sampled_sizes(split)] or [1], 0.9, method="higher"))
-
-
-def make_cache(mode: str, images: int, slot_pixels: int, cluster: Cluster) -> ImageCache | None:
-    """`auto` keeps a split that takes up to 1 GiB and an eighth of the free memory. All ranks decide alike."""
-    size, free = images * slot_pixels * 4, min(cluster.gather(available_memory()))
-    if mode == "on" and size > free / 2:
-        raise UserError(
-            f"--cache on needs {size / 2**30:.1f} GiB, more than half of the {free / 2**30:.1f} GiB that are free. "
-            "Use --cache off, and python -m imtrain.pack for speed."
-        )
-    if mode == "auto" and size > min(AUTO_LIMIT, free / 8):
-        return None
-    return ImageCache(images, slot_pixels, cluster)
+    return shared, paths.index(own_path), len(paths)

@@ -1,8 +1,4 @@
-"""The one decoder: file bytes to upright RGB pixels, doing no more work than the wanted region needs.
-
-Pixels are uint8 arrays of shape (height, width, 4). The fourth byte is padding: libjpeg-turbo, Pillow and torch's
-resize all work on four bytes a pixel, so keeping it saves a repacking at each hand-over.
-"""
+"""The one decoder: file bytes to upright RGB pixels, doing no more work than the wanted region needs."""
 
 import contextlib
 import io
@@ -25,6 +21,8 @@ from imtrain.data.pipeline.jpeg_damage import (
     SIZE_IN_FRAME,
     START_OF_IMAGE,
 )
+from imtrain.data.pipeline.pixels import from_pillow, with_padding, without_padding
+from imtrain.data.pipeline.png import PlainPng, plain_png
 from imtrain.system.arithmetic import divide_up
 from imtrain.system.errors import first_line
 
@@ -58,24 +56,19 @@ class Picture(Protocol):
 
     height: int
     width: int
+    decodes_reduced: bool
 
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:
-        """The box's pixels. Formats that can do it cheaply give them at 1/shrink (2, 4 or 8) of their size."""
+        """The box's pixels. A picture that `decodes_reduced` gives them at 1/shrink (2, 4 or 8) of their size."""
 
 
 def whole(picture: Picture) -> Box:
     return Box(0, 0, picture.height, picture.width)
 
 
-def to_pillow(pixels: np.ndarray) -> Image.Image:
-    return Image.frombytes("RGB", pixels.shape[1::-1], np.ascontiguousarray(pixels).data, "raw", "RGBX")
-
-
-def from_pillow(image: Image.Image) -> np.ndarray:
-    return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8).reshape(image.height, image.width, 4)
-
-
 class ArrayPicture:
+    decodes_reduced = False
+
     def __init__(self, pixels: np.ndarray) -> None:
         self.pixels = pixels
         self.height, self.width = pixels.shape[:2]
@@ -108,6 +101,8 @@ def _refuse_if(damage: str | None) -> None:
 class JpegPicture:
     """A whole, upright, grey or colour JPEG: nearly every file of a photo data set."""
 
+    decodes_reduced = True
+
     def __init__(self, data: bytes, frame: int, is_sound: bool) -> None:
         self.data, self.frame, self.is_sound = data, frame, is_sound
         self.height, self.width = struct.unpack_from(">HH", data, frame + SIZE_IN_FRAME)
@@ -118,6 +113,7 @@ class JpegPicture:
             _refuse_if(jpeg_damage.plain_damage(self.data))
             with contextlib.suppress(Unreadable):
                 pixels = decode_jpeg(bytearray(self.data), self.frame, self.height, self.width, shrink, strict=True)
+                self.is_sound = True
                 return box.cut(pixels, shrink)
             _refuse_if(jpeg_damage.decoding_damage(self.data))
         # Colour is interpolated from the row below, so two more rows give the pixels of a full decode.
@@ -125,9 +121,8 @@ class JpegPicture:
         try:
             return box.cut(decode_jpeg(bytearray(self.data), self.frame, rows, self.width, shrink), shrink)
         except Unreadable:
-            return PillowPicture(self.data, is_sound=True).region(
-                box, shrink
-            )  # It knows more kinds of chroma sampling.
+            # Pillow knows more kinds of chroma sampling.
+            return PillowPicture(self.data, is_sound=True).region(box, shrink)
 
 
 @contextlib.contextmanager
@@ -153,6 +148,7 @@ class PillowPicture:
         self.data, self.is_sound = data, is_sound
         with _using_libraries():
             image = self._open()
+        self.decodes_reduced = image.format in ("JPEG", "MPO")
         self.is_deep = image.mode.startswith(("I", "F")) or deep.is_deep_png(data)
         self.stored_size = image.height, image.width
         # Pillow turns a TIFF by itself, and reports the turned size.
@@ -178,6 +174,7 @@ class PillowPicture:
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:
         if not self.is_sound and self.data.startswith(START_OF_IMAGE):
             _refuse_if(jpeg_damage.plain_damage(self.data) or jpeg_damage.decoding_damage(self.data))
+            self.is_sound = True
         with _using_libraries():
             image = self._open()
             full_width = image.width
@@ -189,8 +186,28 @@ class PillowPicture:
             return box.cut(from_pillow(to_rgb(image)), shrink)
 
 
+class PngPicture:
+    decodes_reduced = False
+
+    def __init__(self, data: bytes, png: PlainPng) -> None:
+        self.data, self.png, self.height, self.width = data, png, png.height, png.width
+
+    def rgb(self) -> np.ndarray:
+        """All its pixels, without padding."""
+        try:
+            values = self.png.decode()
+        except RuntimeError:  # Pillow forgives more, and names the fault.
+            return without_padding(PillowPicture(self.data, is_sound=True).region(whole(self)))
+        return values if self.png.channels == 3 else np.asarray(to_rgb(Image.fromarray(values)))
+
+    def region(self, box: Box, shrink: int = 1) -> np.ndarray:
+        return with_padding(box.cut(self.rgb()))
+
+
 class DeepPicture:
     """An image with more than 8 bits to a value. Its data set's range says which values are black and white."""
+
+    decodes_reduced = False
 
     def __init__(self, file: DeepFile, pixel_range: PixelRange | None) -> None:
         self.file, self.pixel_range = file, pixel_range
@@ -213,7 +230,8 @@ def _upright_size(height: int, width: int, orientation: int) -> tuple[int, int]:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
+    is_opaque = image.mode in ("LA", "RGBA") and image.getchannel("A").getextrema()[0] == 255
+    if image.has_transparency_data and not is_opaque:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
@@ -260,6 +278,8 @@ def jpeg_layout(data: bytes) -> JpegLayout | None:
 def _picture(data: bytes, pixel_range: PixelRange | None, is_sound: bool) -> Picture:
     if layout := jpeg_layout(data):
         return JpegPicture(data, layout.frame, is_sound)
+    if png := plain_png(data):
+        return PngPicture(data, png)
     if data.startswith(deep.TIFF_MAGICS):
         with _using_libraries():
             tiff = deep.open_deep_tiff(data)

@@ -17,7 +17,7 @@ from imtrain.cluster.voting import RollingVote
 from imtrain.data.pipeline.loader import Batch, Loader
 from imtrain.data.pipeline.mixing import MixFlags, draw_mix, leading_labels, mix_targets
 from imtrain.data.pipeline.normalising import Normaliser
-from imtrain.data.pipeline.sampler import Request, Update, evaluation_requests, keyed_random
+from imtrain.data.pipeline.sampler import Request, Update, evaluation_requests, keyed_randoms
 from imtrain.data.pipeline.unreadable import UnreadableFiles
 from imtrain.data.pipeline.workers import GaveUp, WorkerError
 from imtrain.system.errors import DataFailure, Stopped, UserError
@@ -53,6 +53,7 @@ class Feed:
         self.loader, self.normaliser, self.mixing = loader, normaliser, mixing
         self.unreadable, self.cluster = unreadable, cluster
         self.trouble: Exception | None = None
+        self.percent_cached = 100
 
     def give_up_waiting(self, stop: StopSignal, dist_timeout: float) -> None:
         """A worker may hang for good, on a dead mount. Do not let that keep the run from being saved."""
@@ -91,14 +92,23 @@ class Feed:
         labels = boxes.new_zeros(count, *self.loader.views[split].split.labels.shape[1:])
         return Batch(pixels, labels, boxes, request.indices, {})
 
+    def _tell_of_cache(self) -> None:
+        """After an epoch, if it does not hold all the training images."""
+        views = self.loader.views["train"]
+        percent = round(100 * views.cache.share_that_fits(len(views.split))) if views.cache else self.percent_cached
+        if percent != self.percent_cached and self.cluster.is_main:
+            log.info("Memory is short, so the cache holds %d%% of the training images.", percent)
+        self.percent_cached = percent
+
     def training(self, updates: Iterable[Update], size: Size, epoch: int) -> Iterator[TrainingBatch]:
         """Each batch also seeds the global generators by its position, so that dropout has no state to save."""
         requests = [request for update in updates for request in update.batches]
         self.loader.views["train"].share_checks(self.cluster)
+        self._tell_of_cache()
         seed = self.loader.views["train"].seed
         assert seed is not None
         for request, batch in zip(requests, self._batches("train", requests, size, epoch), strict=True):
-            rng = keyed_random(seed, epoch, int(request.positions[0]), self.cluster.rank)
+            [rng] = keyed_randoms((seed, epoch, int(request.positions[0])), [self.cluster.rank])
             seed_everything(rng.getrandbits(63), self.cluster.device)
             mix = draw_mix(rng, size, self.mixing)
             images = self.normaliser.augmented(batch.pixels, batch.boxes, mix)

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from imtrain.data.pipeline.decode import Picture, Unreadable
+from imtrain.data.pipeline.opening import StoredImage
 from imtrain.system.sizes import Size
 
 SAMPLED_IMAGES = 32
@@ -20,13 +21,19 @@ class LabelledImages(Protocol):
     def path(self, index: int) -> str:
         """What to call the image in a message."""
 
+    def read(self, index: int) -> StoredImage: ...
+
     def open(self, index: int, is_sound: bool = False) -> Picture:
         """An image that `is_sound` has been decoded before, and is not checked for damage again."""
 
 
+def sampled_indices(split: LabelledImages) -> list[int]:
+    return np.linspace(0, len(split) - 1, SAMPLED_IMAGES).astype(int).tolist()
+
+
 def sampled_sizes(split: LabelledImages) -> list[Size]:
     sizes = []
-    for index in np.linspace(0, len(split) - 1, SAMPLED_IMAGES).astype(int):
+    for index in sampled_indices(split):
         with contextlib.suppress(Unreadable):
             picture = split.open(index)
             sizes.append(Size(picture.height, picture.width))

@@ -88,10 +88,8 @@ class Loader:
     def _fill(self, task: _Task) -> dict[int, str]:
         views, images = self.views[task.split], self._images(task)
         table = self.tables[task.slot, task.rows.start : task.rows.stop]
-        failures: dict[int, str] = {}
-        wanted = zip(task.rows, table[:, INDEX].tolist(), table[:, POSITION].tolist(), strict=True)
-        made = [views.make(index, task.epoch, position, images[row], failures) for row, index, position in wanted]
-        table[:, USED], table[:, BOX] = zip(*made, strict=True)
+        out = images[task.rows.start :]
+        table[:, USED], table[:, BOX], failures = views.make(table[:, INDEX], task.epoch, table[:, POSITION], out)
         table[:, self._label_columns(task)] = views.split.labels[table[:, USED]]
         return failures
 

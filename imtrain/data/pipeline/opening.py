@@ -3,8 +3,9 @@
 import numpy as np
 from PIL import Image, ImageOps
 
-from imtrain.data.pipeline.decode import ArrayPicture, DeepPicture, Picture, Unreadable, from_pillow, open_bytes, to_rgb
+from imtrain.data.pipeline.decode import ArrayPicture, DeepPicture, Picture, Unreadable, open_bytes, to_rgb
 from imtrain.data.pipeline.deep import DeepFile, DeepValues, PixelRange
+from imtrain.data.pipeline.pixels import from_pillow
 from imtrain.data.pipeline.tiles import TILED_MAGIC, open_tiled
 from imtrain.system.errors import first_line
 

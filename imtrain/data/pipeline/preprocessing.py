@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from imtrain.data.pipeline.decode import Box, Picture, from_pillow, to_pillow, whole
+from imtrain.data.pipeline.decode import Box, Picture, whole
+from imtrain.data.pipeline.pixels import from_pillow, to_pillow
 from imtrain.system.sizes import PlainSize, Size
 
 SMALL_IMAGE = 64  # Up to this side, images are treated as CIFAR's are.
@@ -106,8 +107,10 @@ def _centre(pixels: np.ndarray, size: Size, fill: tuple[int, ...]) -> np.ndarray
 
 
 def on_canvas(pixels: np.ndarray, size: Size, top: int, left: int, fill: tuple[int, ...]) -> np.ndarray:
-    canvas = np.full((*size, 1), int.from_bytes(fill, "little"), "<u4").view(np.uint8)  # A pixel at a time.
-    canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+    """One image, or several alike."""
+    *count, height, width, _ = pixels.shape
+    canvas = np.full((*count, *size, 1), int.from_bytes(fill, "little"), "<u4").view(np.uint8)  # A pixel at a time.
+    canvas[..., top : top + height, left : left + width, :] = pixels
     return canvas
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,12 @@ from imtrain.system.arithmetic import divide_up
 MIN_TRAINING_BATCH = 2  # Batch norm cannot train on one value.
 
 
-def keyed_random(*key: int) -> random.Random:
-    """A generator that depends on the key alone."""
+def keyed_randoms(key: Sequence[int], endings: list[int]) -> list[random.Random]:
+    """For each ending, a generator that depends on the key and that ending alone."""
     seed = 1
     for part in key:
         seed = seed << 64 | part
-    return random.Random(seed)
+    return [random.Random(seed << 64 | ending) for ending in endings]
 
 
 class Request(NamedTuple):

@@ -9,8 +9,9 @@ import struct
 
 import numpy as np
 
-from imtrain.data.pipeline.decode import Box, Unreadable, decode_jpeg, jpeg_layout, to_pillow
+from imtrain.data.pipeline.decode import Box, Unreadable, decode_jpeg, jpeg_layout
 from imtrain.data.pipeline.jpeg_damage import END_OF_IMAGE
+from imtrain.data.pipeline.pixels import to_pillow
 from imtrain.system.arithmetic import divide_up
 
 TILE_HEIGHT, TILE_WIDTH = 16, 32  # Two of 4:2:0's coding units, side by side.
@@ -32,6 +33,8 @@ def encode_tiled(pixels: np.ndarray, quality: int) -> bytes:
 
 
 class TiledPicture:
+    decodes_reduced = True
+
     def __init__(self, record: bytes) -> None:
         _, self.height, self.width, self.frame, self.scan = TILED_HEADER.unpack_from(record)
         self.jpeg = memoryview(record)[TILED_HEADER.size :]

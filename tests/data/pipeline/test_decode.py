@@ -12,8 +12,10 @@ from helpers import SHARED, needs_shared
 from PIL import Image, ImageOps
 
 from imtrain.data.pipeline.augment import random_crop_box, resized_crop
-from imtrain.data.pipeline.decode import Box, Unreadable, from_pillow, jpeg_layout, open_bytes, whole
+from imtrain.data.pipeline.decode import Box, PillowPicture, Unreadable, jpeg_layout, open_bytes, whole
 from imtrain.data.pipeline.deep import PixelRange
+from imtrain.data.pipeline.pixels import from_pillow
+from imtrain.data.pipeline.png import plain_png
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.pipeline.tiles import TILED_HEADER, encode_tiled, open_tiled
 from imtrain.system.sizes import Size
@@ -222,3 +224,25 @@ def test_heic_is_read_and_turned_once(orientation):
     picture = open_bytes(file.getvalue())
     wanted = np.rot90(np.asarray(SCENE.convert("RGB"), int), -1 if orientation == 6 else 0)
     assert np.abs(picture.region(whole(picture))[..., :3] - wanted).mean() < 4
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA"])
+def test_plain_pngs_and_their_damaged_copies_read_as_with_pillow(mode):
+    def outcome(picture_of, data):
+        try:
+            picture = picture_of(data)
+            return picture.region(whole(picture))[..., :3].tobytes()
+        except Unreadable:
+            return None
+
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        noise = rng.integers(256, size=(*rng.integers(1, 200, 2), 4), dtype=np.uint8)
+        Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "PNG", compress_level=int(rng.integers(10)))
+        data = bytearray(file.getvalue())
+        assert plain_png(bytes(data)).decode().tobytes() == Image.open(file).tobytes()
+        data[rng.integers(33, len(data))] ^= int(rng.integers(256))
+        for copy in file.getvalue(), bytes(data):
+            # Pillow looks at the chunks after the pixels too. Damage there need not matter.
+            wanted = outcome(lambda data: PillowPicture(data, False), copy)
+            assert outcome(open_bytes, copy) in (wanted, wanted or outcome(open_bytes, file.getvalue()))

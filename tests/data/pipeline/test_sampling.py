@@ -92,14 +92,13 @@ def test_the_evaluation_view_is_torchvisions(shape):
 
 
 def test_normalising_and_erasing_agree_with_torchvision():
-    pixels, boxes = torch.randint(256, (50, 24, 24, 4), dtype=torch.uint8), []
-    for seed, image in enumerate(pixels.numpy()):
-        boxes.append(Augmentation(VIEW, erase_probability=0.5).apply(ArrayPicture(image), random.Random(seed), image))
+    pixels, boxes = torch.randint(256, (50, 24, 24, 4), dtype=torch.uint8), np.zeros((50, 4), np.int64)
+    Augmentation(VIEW, erase_probability=0.5).finish(pixels.numpy(), list(map(random.Random, range(50))), boxes)
     found = Normaliser(VIEW, torch.device("cpu"), erases=True).augmented(pixels, torch.tensor(boxes), None)
     plain = transforms.Normalize(VIEW.mean, VIEW.std)(pixels[..., :3].permute(0, 3, 1, 2) / 255)
     wanted = [transforms.functional.erase(image, *box, 0) for image, box in zip(plain, boxes, strict=True)]
     torch.testing.assert_close(found, torch.stack(wanted))
-    assert found.is_contiguous(memory_format=torch.channels_last) and 15 < sum(box.height > 0 for box in boxes) < 35
+    assert found.is_contiguous(memory_format=torch.channels_last) and 15 < (boxes[:, 2] > 0).sum() < 35
 
 
 @pytest.mark.parametrize("count", [1, 2, 7])

@@ -10,9 +10,10 @@ from helpers import MEAN, NET, STD, difference, inputs_seen, make_images, refusa
 from PIL import Image
 
 from imtrain.data.pipeline.augment import Augmentation
-from imtrain.data.pipeline.decode import ArrayPicture, from_pillow
+from imtrain.data.pipeline.decode import ArrayPicture
 from imtrain.data.pipeline.mixing import MixFlags, draw_mix, partner_shares
 from imtrain.data.pipeline.normalising import Normaliser
+from imtrain.data.pipeline.pixels import from_pillow
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.models.timm_models import timm_settings
 from imtrain.system.sizes import Size
@@ -60,7 +61,8 @@ def test_fit_keeps_the_whole_image_and_its_shape_wherever_it_puts_it():
     augmentation = Augmentation(Preprocessing(32, 32, 0.875, "fit", "bilinear", [0, 0, 0], [1] * 3), hflip=False)
     strip, tops = np.random.default_rng(0).integers(1, 256, (8, 32, 4), np.uint8), set()
     for seed in range(200):
-        augmentation.apply(ArrayPicture(strip), random.Random(seed), out := np.empty((32, 32, 4), np.uint8))
+        fitted = augmentation.preprocessing.fitted(ArrayPicture(strip), Size(32, 32))
+        out = augmentation.placed_anywhere(fitted, Size(32, 32), random.Random(seed))
         tops.add(top := out[..., :3].any((1, 2)).argmax())
         assert np.array_equal(out[top : top + 8], strip) and np.count_nonzero(out[..., :3]) == 8 * 32 * 3
     assert tops == set(range(25))

@@ -1,0 +1,155 @@
+"""The cache changes no pixel, spares the decoding, and leaves memory for others."""
+
+import dataclasses
+import io
+import os
+import random
+import re
+
+import numpy as np
+import pytest
+from helpers import difference, launch, make_images, refusal, train
+from PIL import Image
+
+from imtrain.cluster.interface import Cluster
+from imtrain.data.pipeline.augment import Augmentation, random_crop_box
+from imtrain.data.pipeline.cache import ImageCache
+from imtrain.data.pipeline.cache_budget import Footprint, may_grow, must_give_back, node_budget
+from imtrain.data.pipeline.preprocessing import Preprocessing
+from imtrain.data.pipeline.sampler import keyed_randoms
+from imtrain.data.pipeline.tiles import encode_tiled
+from imtrain.data.pipeline.views import Views
+from imtrain.data.sources.split import Split
+from imtrain.system.hardware import core_share
+from imtrain.system.limits import Memory
+from imtrain.system.sizes import Size
+
+SIZE, GB = Size(24, 24), 2**30
+
+
+def picture(width, height, seed=0):
+    noise = np.random.default_rng(seed).integers(256, size=(9, 9, 3), dtype=np.uint8)
+    return Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def coded(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def untidy_images():
+    rng, turned = random.Random(0), Image.Exif()
+    turned[274] = 6
+    for number, longest in enumerate([3, 30, 60, 130, 300, 700] * 2):
+        image = picture(rng.randint(longest // 3, longest), rng.randint(longest // 3, longest), number)
+        yield from (coded(image, "JPEG"), coded(image, "JPEG", exif=turned), coded(image.convert("L"), "JPEG"))
+        yield from (coded(image, "PNG"), coded(image.convert("P"), "PNG"), np.asarray(image))
+        yield encode_tiled(np.asarray(image.convert("RGBX")), 90)
+    yield b"no image"
+
+
+def views_of(images, crop="resized", own_bytes=None, reads=None):
+    def read(row):
+        if reads is not None:
+            reads.append(row)
+        return images[row]
+
+    preprocessing = Preprocessing(24, 24, 0.875, crop or "resized", "bilinear", [0.5] * 3, [1] * 3)
+    split = Split.of("", list(map(str, range(len(images)))), ["a"] * len(images), read)
+    cache = None if own_bytes is None else ImageCache(len(images), own_bytes, Cluster())
+    return Views(split, preprocessing, SIZE, crop and Augmentation(preprocessing), 0, cache)
+
+
+def epoch_of(views, epoch, size=SIZE):
+    order, out = np.arange(len(views.split)), np.empty((len(views.split), *size, 4), np.uint8)
+    made = views.make(order, epoch, order, out)
+    return out[..., :3].tobytes(), made.used.tolist(), made.failures
+
+
+@pytest.mark.parametrize("own_bytes", [GB, 50_000, 0])
+@pytest.mark.parametrize("crop", ["resized", "pad", "fit", None])
+def test_no_pixel_depends_on_what_the_cache_holds(crop, own_bytes):
+    images = list(untidy_images())
+    plain, cached = views_of(images, crop), views_of(images, crop, own_bytes)
+    for epoch, side in enumerate([8, 8, 16, 24, 24, 24, 24, 24]):
+        if epoch == 6:
+            cached.cache.give_back()
+        assert epoch_of(cached, epoch, Size(side, side)) == epoch_of(plain, epoch, Size(side, side))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sides", "crop", "kept_pixels"),
+    [
+        ("JPEG", (45, 33), "resized", 45 * 33),
+        ("JPEG", (432, 320), "resized", 108 * 80 + 54 * 40),
+        ("PNG", (432, 320), "resized", 108 * 80),
+        ("JPEG", (432, 320), "pad", 24 * 24),
+        ("JPEG", (432, 216), "fit", 24 * 12),
+    ],
+)
+def test_images_are_decoded_once_and_kept_at_the_scale_that_they_need(kind, sides, crop, kept_pixels):
+    reads, count = [], 200
+    views = views_of([coded(picture(*sides), kind)] * count, crop, GB, reads)
+    for epoch in range(4):
+        epoch_of(views, epoch)
+    assert len(reads) < 1.1 * count  # A few small crops need the file again.
+    held = os.fstat(views.cache.file).st_blocks * 512
+    assert 3 * kept_pixels <= held / count < 3 * kept_pixels + 200
+    views.cache.give_back()
+    assert os.fstat(views.cache.file).st_blocks * 512 < 200 * count
+
+
+def test_crops_of_a_large_png_are_cut_from_pillows_reduced_copy():
+    image = picture(432, 320)
+    views = views_of([coded(image, "PNG")] * 50)
+    views.augmentation = dataclasses.replace(views.augmentation, hflip=False)
+    made = np.frombuffer(epoch_of(views, 0)[0], np.uint8).reshape(50, *SIZE, 3)
+    boxes = [random_crop_box(rng, 320, 432) for rng in keyed_randoms((0, 0), list(range(50)))]
+    for own, box in zip(made, boxes, strict=True):
+        shrink = 4 if min(box.height, box.width) >= 4 * 24 else 1
+        crop = Image.fromarray(box.cut(np.asarray(image.reduce(shrink)), shrink))
+        assert np.abs(own - np.asarray(crop.resize(SIZE, Image.Resampling.BILINEAR), int)).max() <= 1
+
+
+def test_the_budget_is_half_the_memory_and_spares_files_that_fit():
+    assert node_budget(Footprint(1 * GB, 7 * GB), 100 * GB, 0, False) == 50 * GB
+    assert node_budget(Footprint(900 * GB, 999 * GB), 100 * GB, 0, False) == 50 * GB
+    assert node_budget(Footprint(1 * GB, 7 * GB), 100 * GB, 128, False) == 40 * GB  # A quarter more for page tables.
+    held = node_budget(Footprint(90 * GB, 600 * GB), 100 * GB, 0, False)
+    assert held + 90 * GB * (1 - held / (600 * GB)) == pytest.approx(100 * GB)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_number_of_runs_leave_memory_free(seed):
+    rng, total = random.Random(seed), 1000
+    held = [0] * rng.randint(1, 6)
+    for step in range(20_000):
+        run = rng.randrange(len(held)) if seed % 2 else step * len(held) // 20_000  # At once, or one after another.
+        held[run] += may_grow(held[run], Memory(total, total - sum(held)))
+    free = total - sum(held)
+    assert sum(held) >= total / 2 and free > total / 8 and max(held) <= total / 2
+    assert not must_give_back(max(held), Memory(total, free)) and must_give_back(max(held), Memory(total, 50))
+
+
+@pytest.fixture(scope="module")
+def too_large(base, tmp_path_factory):
+    """4.9 MB when decoded."""
+    data = make_images(tmp_path_factory.mktemp("large"), 40, size=(128, 128))
+    return [*base, "--data_dir", data, "--input_image_size", 72, "--epochs", 3]
+
+
+@pytest.mark.parametrize(("launcher", "ranks"), [("alone", 1), ("hand", 2)])
+def test_a_job_with_little_memory_keeps_what_fits(too_large, tmp_path, launcher, ranks):
+    partly = launch(launcher, ranks, tmp_path / "partly", *too_large, env={"SLURM_MEM_PER_NODE": "4"})
+    whole = launch(launcher, ranks, tmp_path / "whole", *too_large)
+    assert difference(partly.weights, whole.weights) == 0 and "the cache holds" not in whole.output
+    assert re.findall(r"the cache holds (\d+)%", partly.output) == ["39"]
+
+
+def test_cache_on_is_refused_unless_all_fits(too_large, out):
+    assert "Drop the flag" in refusal(out, *too_large, "--cache", "on", env={"SLURM_MEM_PER_NODE": "4"})
+
+
+def test_there_is_a_worker_for_each_core(data, out):
+    run = train(out, "--data_dir", data, "--input_image_size", 8, "--dataloader_testing", "--epochs", 1)
+    assert f" {core_share()} loader workers" in run.output
