@@ -3,14 +3,14 @@
 Top to bottom: what a run is made of, train_one_epoch with the step, validate, the epochs, how a run is built, main.
 """
 
-import gc
 import sys
 
 from global_utils import parse_cmd_options
+from imtrain.system.garbage import collect_rarely
 
 if __name__ == "__main__":
     parse_cmd_options(sys.argv[1:])  # Answer --help and refuse bad flags before torch takes seconds to import.
-    gc.set_threshold(100_000)  # Looking for garbage every 700 objects makes those imports a sixth slower.
+    collect_rarely()
 
 import dataclasses
 import logging
@@ -437,6 +437,7 @@ def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: E
     model = starting_model(plan, start).model
     plan.precision.convert(model)
     run = open_run(plan, stop, held)
+    held.enter_context(settings.keeping_freed_memory(cluster.device))
     validation = validate(run, model, plan.precision)
     test = validate(run, model, plan.precision, name="test") if plan.data.test else None
     ending = Ending(validation, test=test, is_on_training_images=plan.data.scores_training)

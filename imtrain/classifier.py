@@ -27,6 +27,7 @@ from imtrain.results.checkpoint import Checkpoint
 from imtrain.results.validation import as_probabilities
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import choose_device, core_share, has_native_bf16
+from imtrain.system.settings import keeping_freed_memory
 from imtrain.training.precision import Precision
 from imtrain.training.saving import ready_to_score
 
@@ -99,8 +100,12 @@ class Classifier:
         size, batch_size = self.preprocessing.val_size, min(batch_size, len(images))
         workers = min(core_share(), MAX_WORKERS, len(images) // IMAGES_PER_WORKER)
         views = {"all": Views(self._with_range(images), self.preprocessing, size)}
-        self.module.eval()
-        with contextlib.closing(Loader(views, batch_size, workers, self.device)) as loader:
+        if any(layer.training for layer in self.module.modules()):
+            self.module.eval()
+        with contextlib.ExitStack() as held:
+            loader = held.enter_context(contextlib.closing(Loader(views, batch_size, workers, self.device)))
+            if len(images) > batch_size:
+                held.enter_context(keeping_freed_memory(self.device))
             for batch in loader.batches("all", evaluation_requests(len(images), batch_size), size):
                 rows = compute(self.normaliser.plain(batch.pixels)).cpu() if len(batch.indices) else torch.zeros(0, 0)
                 yield Answers(batch.indices, rows, {images.path(n): why for n, why in batch.failures.items()})

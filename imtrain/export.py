@@ -1,5 +1,10 @@
 """python -m imtrain.export CHECKPOINT OUT: the model as safetensors, ONNX or timm's hub folder."""
 
+from imtrain.system.garbage import collect_rarely
+
+if __name__ == "__main__":
+    collect_rarely()
+
 import argparse
 from pathlib import Path
 

@@ -1,5 +1,10 @@
 """python -m imtrain.pack SRC OUT: convert a data set, once, into a pack that trains faster."""
 
+from imtrain.system.garbage import collect_rarely
+
+if __name__ == "__main__":
+    collect_rarely()
+
 import argparse
 import os
 import signal

@@ -1,5 +1,10 @@
 """python -m imtrain.predict CHECKPOINT PATH...: class names, probabilities or embeddings for images, as CSV."""
 
+from imtrain.system.garbage import collect_rarely
+
+if __name__ == "__main__":
+    collect_rarely()
+
 import argparse
 import contextlib
 import os

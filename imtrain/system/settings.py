@@ -36,9 +36,9 @@ def use_deterministic_kernels() -> None:
 
 
 @contextlib.contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """By default glibc returns each large tensor to the system, and the next step pays for every page again."""
-    if platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)

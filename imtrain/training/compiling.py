@@ -42,8 +42,7 @@ def tuned_kernels(
 ) -> Iterator[None]:
     torch.backends.cudnn.benchmark = not flags.deterministic
     with contextlib.ExitStack() as tuning:
-        if cluster.device.type == "cpu":
-            tuning.enter_context(keeping_freed_memory())
+        tuning.enter_context(keeping_freed_memory(cluster.device))
         if _should_compile(flags, sampler, cluster):
             log.info("Compiling the step, which makes the first one slow.")
             # A CUDA graph reuses the memory of its gradients, which accumulation and reduction hooks still need.

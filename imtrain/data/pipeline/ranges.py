@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from imtrain.data.pipeline.decode import DeepPicture, Unreadable
 from imtrain.data.pipeline.deep import PixelRange
@@ -36,6 +37,8 @@ def extent_of(stored: StoredImage) -> Extent:
     if isinstance(stored, bytes) and stored.startswith(START_OF_IMAGE):
         return Extent()
     if isinstance(stored, np.ndarray) and stored.dtype == np.uint8:
+        return Extent()
+    if isinstance(stored, Image.Image) and stored.mode in ("L", "RGB", "RGBA"):
         return Extent()
     try:
         picture = open_image(stored)
