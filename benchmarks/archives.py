@@ -52,8 +52,13 @@ def loading(images: Path, work: Path, count: int, repeats: int) -> None:
         "imtrain, deflated zip": ("imtrain", work / "set.zip"),
         "timm, tar shards": ("timm", shards),
     }
-    contenders = {name: partial(rate, sys.executable, *source, "crop and flip") for name, source in sources.items()}
-    compare("Loading", dict(contenders), repeats)
+    contenders = {
+        name: partial(
+            rate, sys.executable, *source, "crop and flip", *(["--cache", "off"] if source[0] == "imtrain" else [])
+        )
+        for name, source in sources.items()
+    }
+    compare("Loading, not cached", dict(contenders), repeats)
 
 
 def tiny_images(count: int, start: int) -> Samples:

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -37,21 +38,31 @@ def cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:2]) for process in process_tree())
 
 
-def run(command: Sequence[object], watch_memory: bool = False, env: dict[str, str] | None = None) -> Finished:
+def run(
+    command: Sequence[object],
+    watch_memory: bool = False,
+    env: dict[str, str] | None = None,
+    until: threading.Event | None = None,
+) -> Finished:
+    """The command is ended early once `until` is set."""
     with tempfile.TemporaryFile("w+") as output:
         started, peak = time.perf_counter(), 0
         words = list(map(str, command))
         process = subprocess.Popen(words, stdout=output, stderr=output, env=os.environ | (env or {}))
-        while watch_memory and process.poll() is None:
+        while (watch_memory or until) and process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_full_info().pss for each in process_tree(process.pid)))
+                if watch_memory:
+                    peak = max(peak, sum(each.memory_full_info().pss for each in process_tree(process.pid)))
+                if until and until.is_set():
+                    for each in process_tree(process.pid):
+                        each.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(1)
         process.wait()
         seconds = time.perf_counter() - started
         output.seek(0)
         text = output.read()
-    if process.returncode:
+    if process.returncode and not (until and until.is_set()):
         raise SystemExit(f"{' '.join(words)} failed:\n{text[-3000:]}")
     return Finished(seconds, peak / 1e6, text)
 
@@ -93,3 +104,9 @@ def linked_data_set(images: Path, out: Path, train: int, val: int, classes: int 
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(file)
     return out
+
+
+def command_seconds(*command: object) -> dict[str, float]:
+    """`{out}` in a word stands for an empty folder."""
+    with tempfile.TemporaryDirectory() as out:
+        return {"seconds": run([str(word).replace("{out}", out) for word in command]).seconds}

@@ -1,4 +1,4 @@
-"""What each feature costs: start-up, evaluation, EMA, a teacher, ranks, sync BN and saving."""
+"""What each feature costs: in the step, in the loader, with several ranks, in saving, and in whole commands."""
 
 import argparse
 import importlib.util
@@ -10,8 +10,11 @@ from pathlib import Path
 
 import torch
 import torchvision
+import yaml
 
-from benchmarks.common import ROOT, TRAIN, compare, last_logged_rate, linked_data_set, run
+from benchmarks import loader
+from benchmarks.common import ROOT, TRAIN, command_seconds, compare, last_logged_rate, linked_data_set, run
+from benchmarks.training import TIMM_FAST
 from imtrain.results.writer import BackgroundWriter
 from imtrain.system.hardware import choose_device, core_share
 from utils import save_checkpoint
@@ -22,10 +25,14 @@ Figures = dict[str, float]
 def step_time(start: list[str], data: Path, batch: int, *flags: object, env: dict[str, str] | None = None) -> Figures:
     """Of the second epoch, with all images in memory."""
     with tempfile.TemporaryDirectory() as out:
-        common = ["--data_dir", data, "--save_dir", out, "--epochs", 2, "--lr", 0.01, "--cache", "on"]
-        run([*start, *common, "--batch_size_per_gpu", batch, "--workers_per_gpu", core_share(), *flags], env=env)
-        ranks = 1 if start == TRAIN else 2
+        common = ["--data_dir", data, "--save_dir", out, "--epochs", 2, "--lr", 0.01]
+        run([*start, *common, "--batch_size_per_gpu", batch, *flags], env=env)
+        ranks = yaml.safe_load(Path(out, "options.yaml").read_text())["ranks"]
         return {"ms per step": 1000 * batch * ranks / last_logged_rate(Path(out))}
+
+
+def torchrun(ranks: int) -> list[str]:
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), str(ROOT / "train.py")]
 
 
 def steps(args: argparse.Namespace, work: Path) -> None:
@@ -35,6 +42,10 @@ def steps(args: argparse.Namespace, work: Path) -> None:
     variants: dict[str, list[object]] = {
         "plain": [],
         "EMA, mixing, erasing": ["--ema", "--mixup", "--cutmix", "--random_erase"],
+        "several labels": ["--multi_label", "--optimizer", "sgd"],
+        "weights, layer decay": ["--class_weights", "--layer_decay", 0.7],
+        "two frozen stages": ["--freeze", 2],
+        "checkpointing": ["--arch", "timm:resnet18", "--grad_checkpointing"],
     }
     variants["ResNet-50 teacher"] = list(taught)
     timed = partial(step_time, TRAIN, data, args.batch)
@@ -45,7 +56,7 @@ def steps(args: argparse.Namespace, work: Path) -> None:
 
 def ranks(args: argparse.Namespace, work: Path) -> None:
     data = linked_data_set(args.images, work / "ranks", args.count, 10)
-    starts = {"DDP": [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", str(ROOT / "train.py")]}
+    starts = {"DDP": torchrun(2)}
     if importlib.util.find_spec("horovod"):
         starts["Horovod"] = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2", *TRAIN]
     flags = [data, args.batch, "--input_image_size", 112, "--no_data_augment"]
@@ -53,6 +64,25 @@ def ranks(args: argparse.Namespace, work: Path) -> None:
     contenders |= {f"{name} with sync BN": partial(contenders[f"{name}, 2 ranks"], "--sync_bn") for name in starts}
     contenders["1 rank"] = partial(step_time, TRAIN, *flags, env={"OMP_NUM_THREADS": str(max(1, core_share() // 2))})  # type: ignore[arg-type]
     compare(f"ResNet-18 at 112 px, batch {args.batch} and half the cores for each rank", dict(contenders), args.repeats)
+
+
+def compiling(args: argparse.Namespace, work: Path) -> None:
+    data = linked_data_set(args.images, work / "compiling", args.count, 10)
+    for count in 1, 2:
+        timed = partial(step_time, torchrun(count), data, args.batch, "--compile")
+        compare(f"ResNet-18 under DDP, {count} ranks", {on: partial(timed, on) for on in ("off", "on")}, args.repeats)
+
+
+def loading(args: argparse.Namespace, work: Path) -> None:
+    photos = linked_data_set(args.images, work / "photos", args.count, 10)
+    sets = {
+        suffix: loader.converted(args.images, work / suffix, suffix, None, args.count) for suffix in ("heic", "webp")
+    }
+    rate = partial(loader.rate, sys.executable, "imtrain")
+    variants = ["", "--crop fit", "--input_image_size 112x448", "--vflip --rotate 30", "--trivial_augment"]
+    contenders = {flags or "JPEG": partial(rate, photos, "crop and flip", *flags.split()) for flags in variants}
+    contenders |= {suffix: partial(rate, data, "crop and flip") for suffix, data in sets.items()}
+    compare("Images per CPU-second", dict(contenders), args.repeats)
 
 
 def saving(args: argparse.Namespace, work: Path) -> None:
@@ -78,31 +108,28 @@ def saving(args: argparse.Namespace, work: Path) -> None:
 
 
 def commands(args: argparse.Namespace, work: Path) -> None:
-    def seconds(*command: object) -> Figures:
-        with tempfile.TemporaryDirectory() as out:
-            return {"seconds": run([str(word).replace("{out}", out) for word in command]).seconds}
-
-    tiny, data = (
-        linked_data_set(args.images, work / "tiny", 10, 10),
-        linked_data_set(args.images, work / "val", 10, 1000),
-    )
-    torch.save(torchvision.models.resnet18(num_classes=10).state_dict(), weights := work / "weights.pth")
-    own = [*TRAIN, "--save_dir", "{out}", "--arch", "timm:resnet18", "--batch_size", 50]
-    theirs = ["--model", "resnet18", "--num-classes", 10, "--device", choose_device().type, "-j", core_share()]
-    theirs += ["--amp", "--amp-dtype", "bfloat16", "--channels-last"]
-    one_step = {"imtrain": partial(seconds, *own, "--data_dir", tiny, "--epochs", 1)}
-    own += ["--evaluate_only", "--load_parameters_from", weights, "--precision", "bf16"]
-    evaluation = {"imtrain": partial(seconds, *own, "--data_dir", data)}
+    tiny, data = (linked_data_set(args.images, work / f"{count}", 64, count) for count in (10, args.count))
+    own = [*TRAIN, "--data_dir", tiny, "--arch", "timm:resnet18", "--batch_size", 64, "--epochs", 1, "--save_dir"]
+    one_step = {"imtrain": partial(command_seconds, *own, "{out}")}
     if args.timm:
-        train, validate = ([sys.executable, args.timm / script, *theirs] for script in ("train.py", "validate.py"))
-        one_step["timm"] = partial(seconds, *train, "--data-dir", tiny, "-b", 10, "--epochs", 1, "--output", "{out}")
-        evaluation["timm"] = partial(seconds, *validate, "--data-dir", data, "-b", 50, "--checkpoint", weights)
+        theirs = ["--model", "resnet18", "--num-classes", 10, "--device", choose_device().type, "-j", core_share()]
+        theirs += [*TIMM_FAST, "--data-dir", tiny, "-b", 64, "--epochs", 1, "--output", "{out}"]
+        one_step["timm"] = partial(command_seconds, sys.executable, args.timm / "train.py", *theirs)
     compare("A whole run of one step", dict(one_step), args.repeats)
-    compare("Evaluating 1,000 images with ResNet-18", dict(evaluation), args.repeats)
+
+    run([*own, trained := work / "trained"])
+    predict = partial(command_seconds, sys.executable, "-m", "imtrain.predict", trained, data / "val")
+    variants = {flag or "plain": flag.split() for flag in ("", "--per_class", "--embeddings", "--mirror")}
+    variants["three models"] = ["--ensemble", str(trained), str(trained)]
+    compare(f"Predicting {args.count} images", {n: partial(predict, *v) for n, v in variants.items()}, args.repeats)
+    export = partial(command_seconds, sys.executable, "-m", "imtrain.export", trained)
+    compare(
+        "Exporting", {to: partial(export, f"{{out}}/{to}") for to in ("m.safetensors", "hub", "m.onnx")}, args.repeats
+    )
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (steps, saving, ranks, commands)}
+    parts = {part.__name__: part for part in (steps, loading, saving, ranks, compiling, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="a folder of JPEG photographs, at any depth")
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))

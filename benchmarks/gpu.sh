@@ -1,27 +1,36 @@
 #!/usr/bin/env bash
-# The GPU tests and benchmarks, offline:  TIMM=path/to/timm/checkout bash benchmarks/gpu.sh DATA [PART...]
-# DATA is a folder of JPEG photographs. Each part takes under ten minutes on an H100.
-# BENCH_FLAGS goes to each benchmark; "--count 32 --batch 8 --repeats 1" makes a dry run on a CPU.
+# The GPU tests and benchmarks, offline:  TIMM=path/to/timm/checkout bash benchmarks/gpu.sh PHOTOS [PART...]
+# PHOTOS is a folder of JPEG photographs. The part `finetune` needs FINETUNE, a set with train/ and val/, and the part
+# `cifar` needs CIFAR, which is CIFAR-10 as class folders. BENCH_FLAGS goes to each benchmark.
 set -euo pipefail
 data=$(realpath "${1:?give a folder of JPEG photographs}")
 timm=$(realpath "${TIMM:?set TIMM to a checkout of timm}")
+[ -z "${FINETUNE:-}" ] || FINETUNE=$(realpath "$FINETUNE")
+[ -z "${CIFAR:-}" ] || CIFAR=$(realpath "$CIFAR")
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=${IMTRAIN_PYTHON:-.venv/bin/python}
 [ -x "$python" ] || python=${IMTRAIN_PYTHON:-python3}
 read -r -a more <<<"${BENCH_FLAGS:-}"
 export HF_HUB_OFFLINE=1
 
-versus() { "$python" -m benchmarks.training photos "$data" --timm "$timm" "$@" "${more[@]}"; }
+benchmark() { "$python" -m "benchmarks.$1" "${@:2}" "${more[@]}"; }
+versus() { benchmark training photos "$data" --timm "$timm" "$@"; }
 
+all=(tests resnet18 mobilenet resnet50 finetune compiling cifar decoding inference features)
 parts=("${@:2}")
-[ ${#parts[@]} -gt 0 ] || parts=(tests resnet18 mobilenet resnet50 features)
+[ ${#parts[@]} -gt 0 ] || parts=("${all[@]}")
 for part in "${parts[@]}"; do
   case $part in
     tests) "$python" -m pytest tests/training/test_gpu.py --numprocesses 6 ;;
-    resnet18) versus --model resnet18 --compile ;;
-    mobilenet) versus --model mobilenetv3_large_100 --compile ;;
-    resnet50) versus --model resnet50 --compile --pack --count 25600 ;;
-    features) "$python" -m benchmarks.features "$data" --parts steps saving --count 10240 --batch 256 "${more[@]}" ;;
-    *) echo "error: unknown part $part. Choose tests, resnet18, mobilenet, resnet50 or features." >&2; exit 2 ;;
+    resnet18) versus --model resnet18 ;;
+    mobilenet) versus --model mobilenetv3_large_100 ;;
+    resnet50) versus --model resnet50 --count 25600 --step_alone ;;
+    finetune) benchmark finetune "${FINETUNE:?set FINETUNE to a data set}" --timm "$timm" --size 224 --peer_workers "$(nproc)" ;;
+    compiling) benchmark features "$data" --parts compiling --count 10240 --batch 128 ;;
+    cifar) benchmark plain_loop "${CIFAR:?set CIFAR to CIFAR-10 as class folders}" ;;
+    decoding) benchmark gpu_decoding "$data" ;;
+    inference) benchmark inference "$data" --timm "$timm" --peer_batch 256 --peer_workers "$(nproc)" ;;
+    features) benchmark features "$data" --parts steps saving --count 10240 --batch 256 ;;
+    *) echo "error: unknown part $part. Choose from: ${all[*]}." >&2; exit 2 ;;
   esac
 done

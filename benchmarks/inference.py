@@ -16,16 +16,11 @@ import torch
 from PIL import Image
 
 import imtrain
-from benchmarks.common import TRAIN, compare, linked_data_set, run
+from benchmarks.common import TRAIN, command_seconds, compare, linked_data_set, run
 from imtrain.system.hardware import choose_device
 
-CLASSES, CALLS_FOR_ONE_IMAGE = 10, 50
+CLASSES, TRAINING_BATCH, CALLS_FOR_ONE_IMAGE = 10, 32, 200
 Figures = dict[str, float]
-
-
-def command_seconds(*command: object) -> Figures:
-    with tempfile.TemporaryDirectory() as out:
-        return {"seconds": run([str(word).replace("{out}", out) for word in command]).seconds}
 
 
 def commands(args: argparse.Namespace, data: Path, checkpoint: Path, weights: Path, count: int) -> None:
@@ -90,7 +85,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        tiny, checkpoint = linked_data_set(args.images, work / "tiny", CLASSES, CLASSES), work / "run/best.pth"
+        tiny, checkpoint = linked_data_set(args.images, work / "tiny", TRAINING_BATCH, CLASSES), work / "run/best.pth"
         run([*TRAIN, "--data_dir", tiny, "--arch", f"timm:{args.model}", "--epochs", 1, "--save_dir", work / "run"])
         torch.save(torch.load(checkpoint)["state_dict"], weights := work / "weights.pth")
         for count in args.counts:

@@ -1,12 +1,14 @@
 """Images per CPU-second of imtrain's loader on its defaults, against timm's from folders and FFCV's from a pack.
 
 Each loader runs in a process of its own, and the CPU time of all its processes counts. The first epoch fills the cache.
+With TOUCH_GB=3, that much memory is used and freed just before it.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
+import os
 import sys
 import tempfile
 from collections.abc import Callable
@@ -104,6 +106,8 @@ def write_ffcv(data: str, file: str, side: str) -> None:
 def measure(loader: str, data: str, policy: str, *speed_flags: str) -> dict[str, float]:
     epochs: dict[str, Callable[..., Epoch]] = {"imtrain": imtrain_epoch, "timm": timm_epoch, "ffcv": ffcv_epoch}
     epoch, figures = epochs[loader](data, policy, *speed_flags), {}
+    # A virtual machine may fetch each unused page from its host, at ten times the usual cost.
+    bytearray(b"x") * int(float(os.environ.get("TOUCH_GB", 0)) * 1e9)
     for name, count in ("first epoch", 1), ("later epochs", LATER_EPOCHS):
         before = cpu_seconds()
         figures[name] = sum(epoch() for _ in range(count)) / (cpu_seconds() - before)
@@ -129,6 +133,9 @@ def versus_timm(title: str, data: Path, policy: str, repeats: int) -> None:
 
 def converted(images: Path, out: Path, suffix: str, size: tuple[int, int] | None, count: int) -> Path:
     """A data set of that many images in another format, made from an eighth as many photographs."""
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
     (out / "images").mkdir(parents=True)
     for number, file in enumerate(walk_images(str(images), f"{images}/", [])[: count // 8]):
         image = Image.open(file).convert("RGB")

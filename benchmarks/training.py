@@ -1,7 +1,7 @@
 """Whole training commands of imtrain against timm's train.py, on the same images, cores and device.
 
-The steady rate is taken from the end of the first epoch to the end of the last, so validation and saving count too.
-The labels of `photos` are arbitrary, so its top-1 means nothing.
+imtrain gets no speed flag. The steady rate is taken from the end of the first epoch to the end of the last, so
+validation and saving count too. `photos` times the first epochs of a long run, on arbitrary labels.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -21,46 +22,59 @@ from benchmarks.common import TRAIN, compare, last_logged_rate, linked_data_set,
 from imtrain.system.hardware import core_share
 
 Figures = dict[str, float]
+LONG_RUN_EPOCHS = 120
+STEP_ALONE = [sys.executable, "-m", "benchmarks.step_alone"]
 
 
-def timed_command(command: list[object], log: Path, images: int, column: str, memory: bool) -> Figures:
+class Work(NamedTuple):
+    data: Path
+    images: int
+    epochs: int
+    """That are timed."""
+    is_cut_short: bool
+    watches_memory: bool
+
+
+def timed_command(command: list[object], log: Path, column: str, work: Work) -> Figures:
     """Both scripts add a row to a CSV file when an epoch ends."""
     ends: dict[int, float] = {}
-    finished = threading.Event()
+    has_enough, started = threading.Event(), time.perf_counter()
 
     def rows() -> list[dict[str, str]]:
         return list(csv.DictReader(log.read_text().splitlines())) if log.exists() else []
 
     def watch() -> None:
-        while not finished.wait(0.02):
+        while work.epochs not in ends:
+            time.sleep(0.02)
             ends.setdefault(len(rows()), time.perf_counter())
+        has_enough.set()
 
     threading.Thread(target=watch, daemon=True).start()
-    done = run(command, memory)
-    finished.set()
-    epochs = len(rows())
-    figures = {"whole runs per hour": 3600 / done.seconds, "top-1": float(rows()[-1][column])}
-    figures |= {"peak memory, MB": done.peak_mb} if memory else {}
-    return figures | ({"steady images/s": images * (epochs - 1) / (ends[epochs] - ends[1])} if epochs > 1 else {})
+    done = run(command, work.watches_memory, until=has_enough if work.is_cut_short else None)
+    has_enough.wait()
+    seconds = ends[work.epochs] - started if work.is_cut_short else done.seconds
+    figures = {"whole runs per hour": 3600 / seconds, "top-1": float(rows()[work.epochs - 1][column])}
+    if work.watches_memory:
+        figures["peak memory, MB"] = done.peak_mb
+    if work.epochs > 1:
+        figures["steady images/s"] = work.images * (work.epochs - 1) / (ends[work.epochs] - ends[1])
+    return figures
 
 
-def rate_inside_epoch(out: str) -> Figures:
-    return {"images/s inside epoch": last_logged_rate(Path(out))}
-
-
-def imtrain(data: Path, images: int, memory: bool, *flags: object) -> Figures:
+def imtrain(start: list[str], work: Work, *flags: object) -> Figures:
     with tempfile.TemporaryDirectory() as out:
-        command = [*TRAIN, "--data_dir", data, "--save_dir", out, "--label_smoothing", "--wd", 5e-4, *flags]
-        return timed_command(command, Path(out, "log.csv"), images, "val_top1", memory) | rate_inside_epoch(out)
+        command = [*start, "--data_dir", work.data, "--save_dir", out, "--label_smoothing", "--wd", 5e-4, *flags]
+        figures = timed_command(command, Path(out, "log.csv"), "val_top1", work)
+        return figures | {"images/s inside epoch": last_logged_rate(Path(out))}
 
 
-def timm(checkout: Path, data: Path, images: int, memory: bool, *flags: object) -> Figures:
+def timm(checkout: Path, work: Work, *flags: object) -> Figures:
     with tempfile.TemporaryDirectory() as out:
-        command: list[object] = [sys.executable, checkout / "train.py", "--data-dir", data, "--num-classes", 10]
+        command: list[object] = [sys.executable, checkout / "train.py", "--data-dir", work.data, "--num-classes", 10]
         command += ["--output", out, "--experiment", "run", "--weight-decay", 5e-4, "--warmup-epochs", 0]
         command += ["--color-jitter", 0, "--train-interpolation", "bilinear", "--checkpoint-hist", 1]
         command += ["--device", "cuda" if torch.cuda.is_available() else "cpu", *flags]
-        return timed_command(command, Path(out, "run/summary.csv"), images, "eval_top1", memory)
+        return timed_command(command, Path(out, "run/summary.csv"), "eval_top1", work)
 
 
 TIMM_FAST = ["--amp", "--amp-dtype", "bfloat16", "--channels-last", "--opt-kwargs", "fused=True"]
@@ -72,37 +86,28 @@ def cifar(args: argparse.Namespace) -> None:
     own = ["--arch", "timm:resnet18", "--input_image_size", 32, "--batch_size", 128, "--nesterov", *both]
     theirs = ["--model", "resnet18", "--img-size", 32, "-b", 128, "--val-split", "test", "--crop-pct", 1, *both]
     theirs += ["--scale", 0.75, 1]  # Its nearest to padding and cropping.
-    peer = partial(timm, args.timm, args.data, images, True, *theirs)
-    contenders: dict[str, Callable[[], Figures]] = {"imtrain": partial(imtrain, args.data, images, True, *own)}
+    work = Work(args.data, images, args.epochs, is_cut_short=False, watches_memory=True)
+    peer = partial(timm, args.timm, work, *theirs)
+    contenders: dict[str, Callable[[], Figures]] = {"imtrain": partial(imtrain, TRAIN, work, *own)}
     contenders |= {"timm, best flags": partial(peer, *TIMM_FAST, "-j", 1), "timm, defaults": peer}
     compare(f"CIFAR-10 JPEGs, ResNet-18, {args.epochs} epochs", contenders, args.repeats)
 
 
 def photos(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as work:
-        data = source = linked_data_set(args.data, Path(work, "data"), args.count, args.batch)
-        if args.pack:
-            run([sys.executable, "-m", "imtrain.pack", data, source := Path(work, "pack")])
-        both = ["--epochs", args.epochs, "--lr", 0.02]
-        own = ["--arch", f"timm:{args.model}", "--batch_size", args.batch, "--cache", "off", "--nesterov", *both]
-        own += ["--workers_per_gpu", core_share(), "--compile", "on" if args.compile else "off"]
+    with tempfile.TemporaryDirectory() as folder:
+        data = linked_data_set(args.data, Path(folder), args.count, args.batch)
+        work = Work(data, args.count, args.epochs, is_cut_short=True, watches_memory=args.memory)
+        both = ["--epochs", LONG_RUN_EPOCHS, "--lr", 0.02]
+        own = ["--arch", f"timm:{args.model}", "--batch_size", args.batch, "--nesterov", *both]
         theirs = ["--model", args.model, "-b", args.batch, "-j", core_share(), "--pin-mem", *TIMM_FAST, *both]
-        theirs += ["--use-multi-epochs-loader", *(["--torchcompile"] if args.compile else [])]
+        theirs += ["--use-multi-epochs-loader", *(["--torchcompile"] if torch.cuda.is_available() else [])]
         contenders: dict[str, Callable[[], Figures]] = {
-            "imtrain": partial(imtrain, source, args.count, args.memory, *own),
-            "timm, best flags": partial(timm, args.timm, data, args.count, args.memory, *theirs),
+            "imtrain": partial(imtrain, TRAIN, work, *own),
+            "timm, best flags": partial(timm, args.timm, work, *theirs),
         }
-        if args.pack:
-            contenders["imtrain, no loader"] = partial(step_alone, data, *own)
-        title = f"{args.model} at 224 px from {'a pack' if args.pack else 'folders'}{', compiled' * args.compile}"
-        compare(title, contenders, args.repeats)
-
-
-def step_alone(data: Path, *flags: object) -> Figures:
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "benchmarks.step_alone", "--data_dir", data, "--save_dir", out]
-        run([*command, "--label_smoothing", *flags, "--epochs", 2])
-        return rate_inside_epoch(out)
+        if args.step_alone:
+            contenders["imtrain, no loader"] = partial(imtrain, STEP_ALONE, work, *own)
+        compare(f"{args.model} at 224 px from folders", contenders, args.repeats)
 
 
 def main() -> None:
@@ -115,8 +120,7 @@ def main() -> None:
     parser.add_argument("--model", default="resnet18", help="photos: a name of timm's")
     parser.add_argument("--count", type=int, default=51200, help="photos: images in an epoch")
     parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--pack", action="store_true", help="photos: imtrain reads a pack")
-    parser.add_argument("--compile", action="store_true", help="photos: both use torch.compile")
+    parser.add_argument("--step_alone", action="store_true", help="photos: imtrain without a loader too")
     parser.add_argument("--memory", action="store_true", help="photos: watch the peak memory too")
     args = parser.parse_args()
     (cifar if args.work == "cifar" else photos)(args)

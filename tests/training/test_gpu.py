@@ -76,11 +76,12 @@ def test_a_compiled_step_gives_the_eager_weights(base, trained, tmp_path, more):
     assert difference(compiled.weights, train(tmp_path / "cpu", *flags).weights) < 1e-3
 
 
-def test_nccl_and_two_ranks_with_sync_bn(base, tmp_path):
-    alone = train(tmp_path / "cpu", *base)
-    nccl = launch("torchrun", 1, tmp_path / "nccl", *base, env=GPU)
+@pytest.mark.parametrize("compiled", ["off", "on"])
+def test_nccl_and_two_ranks_with_sync_bn(base, tmp_path, compiled):
+    alone, flags = train(tmp_path / "cpu", *base), [*base, "--compile", compiled]
+    nccl = launch("torchrun", 1, tmp_path / "nccl", *flags, env=GPU)
     assert difference(nccl.weights, alone.weights) < 1e-4
-    two = launch("torchrun", 2, tmp_path / "two", *base, "--sync_bn", env=GPU)
+    two = launch("torchrun", 2, tmp_path / "two", *flags, "--sync_bn", env=GPU)
     assert "Device: cuda" in two.output and difference(two.weights, alone.weights) < 1e-4
 
 
