@@ -75,6 +75,8 @@ class Feed:
         self.unreadable.share()
 
     def _batches(self, split: str, requests: list[Request], size: Size, epoch: int = 0) -> Iterator[Batch]:
+        if split == "train":
+            self._tell_of_cache()
         batches = self.loader.batches(split, requests, size, epoch)
         for request in requests:
             try:
@@ -104,7 +106,6 @@ class Feed:
         """Each batch also seeds the global generators by its position, so that dropout has no state to save."""
         requests = [request for update in updates for request in update.batches]
         self.loader.views["train"].share_checks(self.cluster)
-        self._tell_of_cache()
         seed = self.loader.views["train"].seed
         assert seed is not None
         for request, batch in zip(requests, self._batches("train", requests, size, epoch), strict=True):

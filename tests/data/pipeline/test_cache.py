@@ -5,21 +5,23 @@ import io
 import os
 import random
 import re
+import time
 
 import numpy as np
 import pytest
-from helpers import difference, launch, make_images, refusal, train
+from helpers import difference, launch, make_images, put_text, refusal, train
 from PIL import Image
 
 from imtrain.cluster.interface import Cluster
 from imtrain.data.pipeline.augment import Augmentation, random_crop_box
-from imtrain.data.pipeline.cache import ImageCache
+from imtrain.data.pipeline.cache import SECONDS_BETWEEN_LOOKS, ImageCache
 from imtrain.data.pipeline.cache_budget import Footprint, may_grow, must_give_back, node_budget
 from imtrain.data.pipeline.preprocessing import Preprocessing
 from imtrain.data.pipeline.sampler import keyed_randoms
 from imtrain.data.pipeline.tiles import encode_tiled
 from imtrain.data.pipeline.views import Views
 from imtrain.data.sources.split import Split
+from imtrain.system import limits
 from imtrain.system.hardware import core_share
 from imtrain.system.limits import Memory
 from imtrain.system.sizes import Size
@@ -97,6 +99,20 @@ def test_images_are_decoded_once_and_kept_at_the_scale_that_they_need(kind, side
     assert 3 * kept_pixels <= held / count < 3 * kept_pixels + 200
     views.cache.give_back()
     assert os.fstat(views.cache.file).st_blocks * 512 < 200 * count
+
+
+def test_the_cache_stops_growing_and_then_goes_as_memory_runs_short(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "OWN_CGROUPS", put_text(tmp_path / "own", "0::/"))
+    put_text(tmp_path / "memory.max", str(GB))
+    images = [coded(picture(100, 100), "JPEG")] * 100
+    plain, cached = views_of(images), views_of(images, own_bytes=GB)
+    cache = cached.cache
+    for epoch, (free, is_empty) in enumerate([(20_000, True), (GB, False), (20_000, True)]):
+        put_text(tmp_path / "memory.current", str(GB - free))
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+        assert epoch_of(cached, epoch) == epoch_of(plain, epoch)
+        assert (os.fstat(cache.file).st_blocks * 512 < 20_000) == is_empty
 
 
 def test_crops_of_a_large_png_are_cut_from_pillows_reduced_copy():
