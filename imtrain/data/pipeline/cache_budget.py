@@ -7,7 +7,7 @@ from imtrain.system.limits import Memory
 
 PAGE_TABLE_SHARE = 1 / 512  # What each process that reads the cache spends on its addresses.
 SMALL_SHARE = 1 / 8  # A cache of this share of the free memory harms no one.
-LEFT_FREE, LAST_RESERVE = 1 / 4, 1 / 16  # Of the total.
+LEFT_FREE, LAST_RESERVE = 1 / 4, 1 / 10  # Of the total.
 
 
 class Footprint(NamedTuple):

@@ -108,11 +108,11 @@ def test_the_cache_stops_growing_and_then_goes_as_memory_runs_short(tmp_path, mo
     images = [coded(picture(100, 100), "JPEG")] * 100
     plain, cached = views_of(images), views_of(images, own_bytes=GB)
     cache = cached.cache
-    for epoch, (free, is_empty) in enumerate([(20_000, True), (GB, False), (20_000, True)]):
+    for epoch, (free, grows, is_empty) in enumerate([(GB, True, False), (2**21, False, False), (2**18, False, True)]):
         put_text(tmp_path / "memory.current", str(GB - free))
         time.sleep(SECONDS_BETWEEN_LOOKS)
         assert epoch_of(cached, epoch) == epoch_of(plain, epoch)
-        assert (os.fstat(cache.file).st_blocks * 512 < 20_000) == is_empty
+        assert (os.fstat(cache.file).st_blocks * 512 < 20_000) == is_empty and cache.has_room(1) == grows
 
 
 def test_crops_of_a_large_png_are_cut_from_pillows_reduced_copy():
