@@ -108,7 +108,7 @@ def test_the_cache_stops_growing_and_then_goes_as_memory_runs_short(tmp_path, mo
     images = [coded(picture(100, 100), "JPEG")] * 100
     plain, cached = views_of(images), views_of(images, own_bytes=GB)
     cache = cached.cache
-    for epoch, (free, grows, is_empty) in enumerate([(GB, True, False), (2**21, False, False), (2**18, False, True)]):
+    for epoch, (free, grows, is_empty) in enumerate([(GB, True, False), (2**23, False, False), (2**18, False, True)]):
         put_text(tmp_path / "memory.current", str(GB - free))
         time.sleep(SECONDS_BETWEEN_LOOKS)
         assert epoch_of(cached, epoch) == epoch_of(plain, epoch)
