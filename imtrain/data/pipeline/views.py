@@ -82,6 +82,7 @@ class Views:
         if self.cache:
             self.cache.watch_memory()
             if self.cache.is_given_back:
+                self.cache.give_back()  # Once more, as reading has made pages of zeros.
                 self.cache = None
                 return self.make(indices, epoch, positions, out)
         return made
