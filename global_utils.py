@@ -20,12 +20,11 @@ from imtrain.options.values import amount, count, index, number, path, positive,
 from imtrain.system.errors import BAD_FLAGS, FlagError, UserError
 from imtrain.system.files import write_text
 from imtrain.system.log_handlers import ConsoleHandler, LogFileHandler
-from imtrain.system.sizes import Size
+from imtrain.system.sizes import RESIZE_STAGES, Size
 
 FALLING_MODES, STEP_MODES = ("cosine", "linear", "poly"), ("step", "stagedecay")
 LR_MODES = (*FALLING_MODES, "partial_cosine", *STEP_MODES)
 BEST_METRICS = ("top1", "balanced_top1", "macro_f1", "auc", "loss", "map", "micro_f1")
-RESIZE_STAGES = 4
 
 
 # The flags read best as a table, one to a line.

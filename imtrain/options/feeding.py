@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from imtrain.data.pipeline.augment import build_augmentation
-from imtrain.data.pipeline.cache import ImageCache
+from imtrain.data.pipeline.cache import ImageCache, table_bytes
 from imtrain.data.pipeline.cache_budget import Footprint, node_budget
 from imtrain.data.pipeline.feed import Feed
 from imtrain.data.pipeline.loader import Loader
@@ -18,8 +18,10 @@ from imtrain.data.pipeline.unreadable import UnreadableFiles
 from imtrain.data.pipeline.views import Views
 from imtrain.options.plan import Plan
 from imtrain.results.run_folder import UNREADABLE
+from imtrain.system.errors import UserError
 from imtrain.system.hardware import job_memory
-from imtrain.system.sizes import Size
+from imtrain.system.limits import mappable_bytes
+from imtrain.system.sizes import RESIZE_STAGES, Size
 
 
 def build_sampler(plan: Plan) -> TrainingSampler:
@@ -41,12 +43,18 @@ def _open_cache(plan: Plan, train: Views, val: Views) -> ImageCache | None:
     reads_images_once = opt.epochs - opt.start_epoch == 1 and opt.repeated_augment == 1 and not opt.class_balanced
     if opt.cache == "off" or (opt.cache == "auto" and reads_images_once):
         return None
-    needed = cluster.on_main(lambda: Footprint(*np.add(train.footprint(), val.footprint()).tolist()))
-    nodes = cluster.gather((job_memory().free, cluster.node.ranks, plan.workers))
-    own_bytes = min(
-        node_budget(needed, free, ranks * workers, opt.cache == "on") // ranks for free, ranks, workers in nodes
-    )
-    train.cache = val.cache = ImageCache(len(train.split) + len(val.split), own_bytes, cluster)
+    sizes, images = RESIZE_STAGES if opt.progressive_resize else 1, len(train.split) + len(val.split)
+    needed = cluster.on_main(lambda: Footprint(*np.add(train.footprint(sizes), val.footprint()).tolist()))
+    budget = node_budget(needed, job_memory().free, cluster.node.ranks * plan.workers)
+    room = min(cluster.gather(min(budget, mappable_bytes() - table_bytes(images))))
+    if opt.cache == "on" and needed.decoded > room:
+        raise UserError(
+            f"--cache on needs about {needed.decoded / 2**30:.1f} GiB, and may take {max(0, room) / 2**30:.1f} GiB. "
+            "Drop the flag, to keep as many images as fit."
+        )
+    if room <= 0:
+        return None
+    train.cache = val.cache = ImageCache(images, room // cluster.node.ranks, cluster)
     val.first_in_cache = len(train.split)
     return train.cache
 

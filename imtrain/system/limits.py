@@ -1,9 +1,12 @@
 """The limits that a container or a batch system sets on this job's memory and processor time."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 NO_LIMIT = 2**62  # cgroup 1 writes a number above this.
@@ -59,3 +62,14 @@ def memory_limits() -> list[Memory]:
     )
     granted = (per_node or per_cpu * cpus) * 2**20
     return [*limits, Memory(granted, granted)] if granted else limits
+
+
+def mappable_bytes() -> int:
+    """The largest file that this process should map, by `ulimit -f` and `-v`. It leaves most addresses to the run."""
+    file_size, addresses = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS))
+    limits = [NO_LIMIT]
+    if file_size != resource.RLIM_INFINITY:
+        limits.append(file_size - 1)
+    if addresses != resource.RLIM_INFINITY:
+        limits.append((addresses - psutil.Process().memory_info().vms) // 4)
+    return min(limits)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+RESIZE_STAGES = 4  # Of --progressive_resize.
 PlainSize = int | list[int]
 """As options and checkpoints hold a size: the side of a square, or height and width."""
 

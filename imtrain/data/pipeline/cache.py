@@ -22,27 +22,30 @@ FORMS = {1: 0, 2: 1, 4: 2, 8: 3}
 FIXED_VIEW = 4
 ABSENT = 0
 ROW = np.dtype(
-    [("offsets", "i8", 5), ("shapes", "i4", (5, 2)), ("size", "i4", 2), ("decodes_reduced", "?")], align=True
+    [("offsets", "i8", 5), ("shapes", "i4", (5, 2)), ("size", "i4", 2), ("decodes_reduced", "?"), ("is_refused", "?")],
+    align=True,
 )
-STATE = np.dtype([("is_given_back", "?"), ("has_refused", "?")])
-HEADER_BYTES = 64
+HEADER_BYTES = 64  # Its first byte says whether the cache has been given back.
 SECONDS_BETWEEN_LOOKS = 0.25
 BLOCK_BYTES = 512  # The unit of st_blocks.
+
+
+def table_bytes(images: int) -> int:
+    return HEADER_BYTES + images * ROW.itemsize
 
 
 class ImageCache:
     """All ranks make it together. Each may add `own_bytes`, and reads what the others have added."""
 
     def __init__(self, images: int, own_bytes: int, cluster: Cluster) -> None:
-        self.start = HEADER_BYTES + images * ROW.itemsize
+        self.start = table_bytes(images)
         self.file, place, sharers = _node_file(cluster)
         length = self.start + sharers * own_bytes + 1  # The last pixel, too, is read with the byte after it.
         os.ftruncate(self.file, length)
         self.memory = mmap.mmap(self.file, length)
-        self.state = np.ndarray((), STATE, self.memory)
         rows = np.ndarray(images, ROW, self.memory, HEADER_BYTES)
         self.offsets, self.shapes = rows["offsets"], rows["shapes"]
-        self.sizes, self.decodes_reduced = rows["size"], rows["decodes_reduced"]
+        self.sizes, self.decodes_reduced, self.is_refused = rows["size"], rows["decodes_reduced"], rows["is_refused"]
         # The file's position is where this rank's next image goes. Its workers share the position and move it in one
         # step, so there is no lock for a dying worker to take with it.
         self.end = os.lseek(self.file, self.start + place * own_bytes, os.SEEK_SET) + own_bytes
@@ -51,7 +54,7 @@ class ImageCache:
     @property
     def is_given_back(self) -> bool:
         """From then on, all that was read from the cache may turn to zeros."""
-        return bool(self.state["is_given_back"])
+        return bool(self.memory[0])
 
     def watch_memory(self) -> None:
         """Other programs, and other runs' caches, need memory too."""
@@ -64,18 +67,17 @@ class ImageCache:
             self.give_back()
 
     def give_back(self) -> None:
-        self.state["is_given_back"] = True
+        self.memory[0] = True
         # The table stays, so that a worker which is using it finds shapes that make sense.
         first_page = divide_up(self.start, mmap.PAGESIZE) * mmap.PAGESIZE
         if first_page < len(self.memory):
             self.memory.madvise(mmap.MADV_REMOVE, first_page)
 
-    def has_room(self, pixels: int) -> bool:
+    def has_room(self, image: int, pixels: int) -> bool:
         self.watch_memory()
-        if self.may_grow and not self.is_given_back and os.lseek(self.file, 0, os.SEEK_CUR) + 3 * pixels <= self.end:
-            return True
-        self.state["has_refused"] = True
-        return False
+        fits = self.may_grow and not self.is_given_back and os.lseek(self.file, 0, os.SEEK_CUR) + 3 * pixels <= self.end
+        self.is_refused[image] = not fits
+        return fits
 
     def put(self, image: int, form: int, rgb: np.ndarray, size: Size) -> None:
         """Keep an array of (height, width, 3), unless another worker has just taken the room."""
@@ -108,9 +110,7 @@ class ImageCache:
 
     def share_that_fits(self, images: int) -> float:
         """Of the first so many, as far as is known."""
-        if self.is_given_back:
-            return 0
-        return float(self.offsets[:images].any(1).mean()) if self.state["has_refused"] else 1
+        return 0 if self.is_given_back else 1 - float(self.is_refused[:images].mean())
 
     def close(self) -> None:
         self.give_back()  # The next fold wants the memory before Python has collected this object.

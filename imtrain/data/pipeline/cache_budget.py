@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from imtrain.system.errors import UserError
 from imtrain.system.limits import Memory
 
 PAGE_TABLE_SHARE = 1 / 512  # What each process that reads the cache spends on its addresses.
@@ -17,14 +16,9 @@ class Footprint(NamedTuple):
     decoded: float
 
 
-def node_budget(needed: Footprint, free: int, processes: int, must_fit: bool) -> int:
+def node_budget(needed: Footprint, free: int, processes: int) -> int:
     """The most that the caches of all the ranks on a node may hold."""
     half = free / 2 / (1 + processes * PAGE_TABLE_SHARE)
-    if must_fit and needed.decoded > half:
-        raise UserError(
-            f"--cache on needs about {needed.decoded / 2**30:.1f} GiB, more than half of the {free / 2**30:.1f} GiB "
-            "that are free. Drop the flag, to keep as many images as fit."
-        )
     if needed.files < free < needed.decoded:
         # The system holds the other images' files in memory. Pushing those out would cost more than decoding does.
         return int(min(half, (free - needed.files) / (1 - needed.files / needed.decoded)))

@@ -177,27 +177,28 @@ class PillowPicture:
             self.is_sound = True
         with _using_libraries():
             image = self._open()
-            full_width = image.width
+            shrink = shrink if self.decodes_reduced else 1
             if shrink > 1:
                 image.draft(None, (image.width // shrink, image.height // shrink))
-            shrink = round(full_width / image.width)
             if self.orientation != UPRIGHT:
                 image = ImageOps.exif_transpose(image) or image
             return box.cut(from_pillow(to_rgb(image)), shrink)
 
 
 class PngPicture:
+    """An upright PNG of the usual kind, whose header Pillow has accepted."""
+
     decodes_reduced = False
 
-    def __init__(self, data: bytes, png: PlainPng) -> None:
-        self.data, self.png, self.height, self.width = data, png, png.height, png.width
+    def __init__(self, slow: PillowPicture, png: PlainPng) -> None:
+        self.slow, self.png, self.height, self.width = slow, png, png.height, png.width
 
     def rgb(self) -> np.ndarray:
         """All its pixels, without padding."""
         try:
             values = self.png.decode()
-        except RuntimeError:  # Pillow forgives more, and names the fault.
-            return without_padding(PillowPicture(self.data, is_sound=True).region(whole(self)))
+        except Exception:  # Pillow forgives more, and names the fault.
+            return without_padding(self.slow.region(whole(self)))
         return values if self.png.channels == 3 else np.asarray(to_rgb(Image.fromarray(values)))
 
     def region(self, box: Box, shrink: int = 1) -> np.ndarray:
@@ -278,14 +279,14 @@ def jpeg_layout(data: bytes) -> JpegLayout | None:
 def _picture(data: bytes, pixel_range: PixelRange | None, is_sound: bool) -> Picture:
     if layout := jpeg_layout(data):
         return JpegPicture(data, layout.frame, is_sound)
-    if png := plain_png(data):
-        return PngPicture(data, png)
     if data.startswith(deep.TIFF_MAGICS):
         with _using_libraries():
             tiff = deep.open_deep_tiff(data)
         if tiff:
             return DeepPicture(tiff, pixel_range)
     picture = PillowPicture(data, is_sound)
+    if picture.orientation == UPRIGHT and (png := plain_png(data)):
+        return PngPicture(picture, png)
     return DeepPicture(picture.as_deep_file(), pixel_range) if picture.is_deep else picture
 
 

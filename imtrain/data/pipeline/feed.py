@@ -53,6 +53,7 @@ class Feed:
         self.loader, self.normaliser, self.mixing = loader, normaliser, mixing
         self.unreadable, self.cluster = unreadable, cluster
         self.trouble: Exception | None = None
+        self.cache = loader.views["val"].cache
         self.percent_cached = 100
 
     def give_up_waiting(self, stop: StopSignal, dist_timeout: float) -> None:
@@ -96,8 +97,7 @@ class Feed:
 
     def _tell_of_cache(self) -> None:
         """After an epoch, if it does not hold all the training images."""
-        views = self.loader.views["train"]
-        percent = round(100 * views.cache.share_that_fits(len(views.split))) if views.cache else self.percent_cached
+        percent = round(100 * self.cache.share_that_fits(len(self.loader.views["train"].split))) if self.cache else 100
         if percent != self.percent_cached and self.cluster.is_main:
             log.info("Memory is short, so the cache holds %d%% of the training images.", percent)
         self.percent_cached = percent

@@ -1,4 +1,4 @@
-"""A fast way to decode the usual PNG: 8 bits, no palette, not interlaced and not turned.
+"""A fast way to decode the usual PNG: 8 bits, no palette, no transparent colour and not interlaced.
 
 Most of a PNG library's time goes on zlib. libdeflate is twice as fast, so it unpacks the data, and the PNG library is
 left only to undo the rows' filters.
@@ -14,7 +14,6 @@ CHUNK_START = struct.Struct(">I4s")  # Length and kind. The content and a checks
 HEADER = struct.Struct(">8sI4sIIBB2xB4x")  # With width, height, depth, colour type and interlacing.
 END = b"\0\0\0\0IEND\xaeB`\x82"
 CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By colour type.
-CHANGES_PIXELS = (b"tRNS", b"eXIf")
 
 
 class PlainPng(NamedTuple):
@@ -26,7 +25,6 @@ class PlainPng(NamedTuple):
     """Of the compressed data."""
 
     def decode(self) -> np.ndarray:
-        """Raises a RuntimeError if the data is damaged."""
         import imagecodecs
 
         size = self.height * (1 + self.width * self.channels)  # Each row starts with the number of its filter.
@@ -44,7 +42,7 @@ def plain_png(data: bytes) -> PlainPng | None:
     if kind != b"IHDR" or depth != 8 or colour_type not in CHANNELS or is_interlaced:
         return None
     offset, pieces, view = HEADER.size, [], memoryview(data)
-    while offset + CHUNK_START.size <= len(data) and kind not in CHANGES_PIXELS:
+    while offset + CHUNK_START.size <= len(data) and kind != b"tRNS":
         length, kind = CHUNK_START.unpack_from(data, offset)
         offset += CHUNK_START.size
         if kind == b"IDAT":

@@ -60,7 +60,7 @@ class ScaledPicture:
         return box.cut(np.array(shown_to_pillow(self._opened().region(whole(self))).reduce(shrink)), shrink)
 
     def _keep(self, cache: ImageCache, shrink: int) -> None:
-        if not cache.has_room(self._size_at(shrink).pixels):
+        if not cache.has_room(self.image, self._size_at(shrink).pixels):
             return
         file = self._opened()
         if isinstance(file, PngPicture) and shrink == 1:

@@ -59,14 +59,15 @@ class Views:
             for theirs in cluster.gather(np.packbits(self.is_sound)):
                 self.is_sound |= np.unpackbits(theirs, count=len(self.is_sound)).view(bool)
 
-    def footprint(self) -> Footprint:
-        """From a sample of the images."""
+    def footprint(self, sizes: int = 1) -> Footprint:
+        """From a sample of the images, for a run that asks for that many `sizes` in turn."""
         sample, files, decoded = sampled_indices(self.split), 0, 0
         for index in sample:
             with contextlib.suppress(Unreadable):
                 stored = self.split.read(index)
                 files += len(stored) if isinstance(stored, bytes) else 0
-                decoded += self._scaled(index).kept_bytes() if self.crop == "resized" else 3 * self.max_size.pixels
+                is_cropped = self.crop == "resized"
+                decoded += self._scaled(index).kept_bytes() if is_cropped else sizes * 3 * self.max_size.pixels
         return Footprint(files * len(self.split) / len(sample), decoded * len(self.split) / len(sample))
 
     def make(self, indices: np.ndarray, epoch: int, positions: np.ndarray, out: np.ndarray) -> Made:
@@ -133,6 +134,6 @@ class Views:
         if cache and cache.size_of(image) == list(size) and (kept := cache.get(image, FIXED_VIEW)) is not None:
             return with_padding(kept)
         view = view_of(self._open(index), size)
-        if cache and cache.has_room(view.size // 4):
+        if cache and cache.has_room(image, view.size // 4):
             cache.put(image, FIXED_VIEW, without_padding(view), size)
         return view

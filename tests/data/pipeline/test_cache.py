@@ -5,9 +5,11 @@ import io
 import os
 import random
 import re
+import resource
 import time
 
 import numpy as np
+import psutil
 import pytest
 from helpers import difference, launch, make_images, put_text, refusal, train
 from PIL import Image
@@ -101,6 +103,12 @@ def test_images_are_decoded_once_and_kept_at_the_scale_that_they_need(kind, side
     assert os.fstat(views.cache.file).st_blocks * 512 < 200 * count
 
 
+def test_a_turned_jpeg_is_cut_alike_from_a_few_pixels():
+    (turned := Image.Exif())[274] = 6
+    images = [coded(picture(73, 97), "JPEG", exif=turned)] * 50
+    assert epoch_of(views_of(images, own_bytes=GB), 0, Size(6, 6)) == epoch_of(views_of(images), 0, Size(6, 6))
+
+
 def test_the_cache_stops_growing_and_then_goes_as_memory_runs_short(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "CGROUPS", tmp_path)
     monkeypatch.setattr(limits, "OWN_CGROUPS", put_text(tmp_path / "own", "0::/"))
@@ -112,7 +120,7 @@ def test_the_cache_stops_growing_and_then_goes_as_memory_runs_short(tmp_path, mo
         put_text(tmp_path / "memory.current", str(GB - free))
         time.sleep(SECONDS_BETWEEN_LOOKS)
         assert epoch_of(cached, epoch) == epoch_of(plain, epoch)
-        assert (os.fstat(cache.file).st_blocks * 512 < 20_000) == is_empty and cache.has_room(1) == grows
+        assert (os.fstat(cache.file).st_blocks * 512 < 20_000) == is_empty and cache.has_room(0, 1) == grows
 
 
 def test_crops_of_a_large_png_are_cut_from_pillows_reduced_copy():
@@ -128,10 +136,10 @@ def test_crops_of_a_large_png_are_cut_from_pillows_reduced_copy():
 
 
 def test_the_budget_is_half_the_memory_and_spares_files_that_fit():
-    assert node_budget(Footprint(1 * GB, 7 * GB), 100 * GB, 0, False) == 50 * GB
-    assert node_budget(Footprint(900 * GB, 999 * GB), 100 * GB, 0, False) == 50 * GB
-    assert node_budget(Footprint(1 * GB, 7 * GB), 100 * GB, 128, False) == 40 * GB  # A quarter more for page tables.
-    held = node_budget(Footprint(90 * GB, 600 * GB), 100 * GB, 0, False)
+    assert node_budget(Footprint(1 * GB, 7 * GB), 100 * GB, 0) == 50 * GB
+    assert node_budget(Footprint(900 * GB, 999 * GB), 100 * GB, 0) == 50 * GB
+    assert node_budget(Footprint(1 * GB, 7 * GB), 100 * GB, 128) == 40 * GB  # A quarter more for page tables.
+    held = node_budget(Footprint(90 * GB, 600 * GB), 100 * GB, 0)
     assert held + 90 * GB * (1 - held / (600 * GB)) == pytest.approx(100 * GB)
 
 
@@ -164,6 +172,29 @@ def test_a_job_with_little_memory_keeps_what_fits(too_large, tmp_path, launcher,
 
 def test_cache_on_is_refused_unless_all_fits(too_large, out):
     assert "Drop the flag" in refusal(out, *too_large, "--cache", "on", env={"SLURM_MEM_PER_NODE": "4"})
+
+
+def test_views_of_each_progressive_size_count(too_large, out):
+    flags, little = (
+        [*too_large, "--crop", "fit", "--epochs", 8, "--progressive_resize", 56],
+        {"SLURM_MEM_PER_NODE": "6"},
+    )
+    assert "Drop the flag" in refusal(out, *flags, "--cache", "on", env=little)
+    assert re.search(r"the cache holds 3\d%", train(out, *flags, env=little).output)  # Of the last size.
+
+
+def limit_addresses():
+    most = psutil.Process().memory_info().vms + GB
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+
+
+def limit_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+
+
+@pytest.mark.parametrize("ulimit", [limit_addresses, limit_files])
+def test_the_cache_keeps_within_ulimits(base, trained, out, ulimit):
+    assert difference(train(out, *base, "--epochs", 4, "--ema", prepare=ulimit).weights, trained.weights) == 0
 
 
 def test_there_is_a_worker_for_each_core(data, out):

@@ -241,7 +241,7 @@ def test_plain_pngs_and_their_damaged_copies_read_as_with_pillow(mode):
         Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "PNG", compress_level=int(rng.integers(10)))
         data = bytearray(file.getvalue())
         assert plain_png(bytes(data)).decode().tobytes() == Image.open(file).tobytes()
-        data[rng.integers(33, len(data))] ^= int(rng.integers(256))
+        data[rng.integers(rng.choice([41, len(data)]))] ^= int(rng.integers(256))
         for copy in file.getvalue(), bytes(data):
             # Pillow looks at the chunks after the pixels too. Damage there need not matter.
             wanted = outcome(lambda data: PillowPicture(data, False), copy)
