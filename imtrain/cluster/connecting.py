@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,9 @@ from imtrain.cluster.interface import Cluster
 from imtrain.cluster.launchers import choose_backend, detect_launch
 from imtrain.cluster.torch_backend import TorchCluster
 from imtrain.system.errors import DataFailure, Stopped, UserError
+
+# Gloo has no class for this error. The first wait to run out gets the first text, and any other the second.
+GLOO_TIMED_OUT = re.compile(r"Timed out waiting \d+ms for (send|recv)|Application timeout caused pair closure")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,5 +61,12 @@ def connected(flags: ClusterFlags, owns_process: bool) -> Iterator[Cluster]:
         yield world
     except (Stopped, DataFailure):
         part()
+        raise
+    except RuntimeError as error:
+        if world.size > 1 and GLOO_TIMED_OUT.search(str(error)):
+            raise UserError(
+                f"another rank has not answered rank {world.rank} for {flags.dist_timeout:g} s. "
+                "Its output may say why. If it only needs longer, raise --dist_timeout."
+            ) from error
         raise
     part()  # Not after any other error, which the other ranks may not have had.

@@ -119,7 +119,8 @@ def test_one_failing_rank_ends_them_all(base, out, launcher, action):
 
 def test_a_silent_rank_times_out(base, out):
     waiting, silent = start_by_hand([out] * 2, *base, "--dist_timeout", 5, env=events("train:2:sleep100:1"))
-    assert "Timed out" in waiting.finish(1, timeout=60).output
+    output = waiting.finish(1, timeout=60).output
+    assert "has not answered rank 0 for 5 s" in output and "--dist_timeout" in output and "Traceback" not in output
     silent.process.kill()
 
 

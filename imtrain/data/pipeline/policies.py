@@ -45,7 +45,8 @@ def build_policies(flags: AugmentFlags, preprocessing: Preprocessing, samples_ne
         policies.append(partial(_rotated, degrees=flags.rotate, resample=resample, fill=fill))
     is_small = max(preprocessing.size) <= SMALL_IMAGE
     transforms = _library_transforms(flags, is_small, Image.Resampling.NEAREST if samples_nearest else resample, fill)
-    return policies + [_as_policy(transform) for transform in transforms]
+    policies += [_as_policy(transform) for transform in transforms]
+    return policies
 
 
 def _sometimes_upside_down(image: Image.Image, rng: random.Random) -> Image.Image:
