@@ -38,13 +38,14 @@ def torchrun(ranks: int) -> list[str]:
 def steps(args: argparse.Namespace, work: Path) -> None:
     data, teacher = linked_data_set(args.images, work / "steps", args.count, 10), work / "teacher.pth"
     torch.save(torchvision.models.resnet50(num_classes=10).state_dict(), teacher)
+    torch.save(torchvision.models.resnet18(num_classes=10).state_dict(), weights := work / "weights.pth")
     taught = ["--teacher_arch", "resnet50", "--teacher_load_parameters_from", teacher, "--teacher_feature_weight", 1]
     variants: dict[str, list[object]] = {
         "plain": [],
         "EMA, mixing, erasing": ["--ema", "--mixup", "--cutmix", "--random_erase"],
         "several labels": ["--multi_label", "--optimizer", "sgd"],
         "weights, layer decay": ["--class_weights", "--layer_decay", 0.7],
-        "two frozen stages": ["--freeze", 2],
+        "two frozen stages": ["--load_parameters_from", weights, "--recipe", "scratch", "--freeze", 2],
         "checkpointing": ["--arch", "timm:resnet18", "--grad_checkpointing"],
     }
     variants["ResNet-50 teacher"] = list(taught)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from imtrain.data.pipeline.deep import PixelRange
 from imtrain.data.pipeline.loader import Loader
@@ -21,19 +21,22 @@ from imtrain.data.pipeline.views import Views
 from imtrain.data.sources.data import pixel_range_of
 from imtrain.data.sources.loose import loose_images
 from imtrain.data.sources.split import Split
+from imtrain.models.cast_weights import CastWeights
 from imtrain.models.features import head_input
+from imtrain.models.model_files import names_python_file
 from imtrain.models.probing import probe_images
 from imtrain.results.checkpoint import Checkpoint
 from imtrain.results.validation import as_probabilities
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import choose_device, core_share, has_native_bf16
 from imtrain.system.settings import keeping_freed_memory
-from imtrain.training.precision import Precision
+from imtrain.training.precision import AUTOCAST_TYPES, Precision
 from imtrain.training.saving import ready_to_score
 
 log = logging.getLogger("imtrain")
 
 MAX_BATCH, MAX_WORKERS = 256, 16
+FEW_IMAGES = 8
 IMAGES_PER_WORKER = 16  # For fewer, starting a worker costs more than it saves.
 
 OneImage = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
@@ -59,9 +62,22 @@ class Classifier:
         # The run's own precision and batch give the run's own answers, but emulating bf16 would take far too long.
         is_emulated = saved.precision == "bf16" and not has_native_bf16(self.device)
         self.precision = Precision("fp32" if is_emulated else saved.precision, self.device)
-        self.module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_size)
+        self._module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_size)
         self.batch_size = min(saved.options["micro_batch"], MAX_BATCH)
         self.normaliser = Normaliser(self.preprocessing, self.device)
+        self._cast_weights: CastWeights | None = None
+        self._weights_may_change = names_python_file(saved.architecture.arch)  # Its `forward` may do anything.
+
+    @property
+    def module(self) -> nn.Module:
+        self._weights_may_change = True
+        if self._cast_weights:
+            self._cast_weights.remove()
+        return self._module
+
+    @module.setter
+    def module(self, module: nn.Module) -> None:
+        self._module, self._weights_may_change = module, True
 
     def predict(self, images: OneImage | Iterable[OneImage]) -> Tensor:
         """Probabilities, with a row for each image and a column for each of `classes`."""
@@ -73,17 +89,20 @@ class Classifier:
 
     def probabilities(self, batch: Tensor) -> Tensor:
         """Of normalised images on the device."""
-        return as_probabilities(self.precision.logits(self.module, batch), self.multi_label)
+        return as_probabilities(self.precision.logits(self._module, batch), self.multi_label)
 
     def embeddings(self, batch: Tensor) -> Tensor:
         with torch.no_grad(), self.precision.autocast():
-            return head_input(self.module, batch.to(self.precision.input_type), len(self.classes))
+            return head_input(self._module, batch.to(self.precision.input_type), len(self.classes))
 
     def embedding_width(self) -> int:
-        return self.embeddings(probe_images(self.module, self.preprocessing.val_size)).shape[1]
+        return self.embeddings(probe_images(self._module, self.preprocessing.val_size)).shape[1]
 
     def _for_all(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
         split, table = loose_images(images, self.preprocessing.pixel_range is not None), torch.zeros(0)
+        is_worth_memory = len(split) <= FEW_IMAGES and self.precision.name in ("bf16", "fp16")
+        if is_worth_memory and not (self._cast_weights or self._weights_may_change):
+            self._cast_weights = CastWeights(self._module, AUTOCAST_TYPES[self.precision.name])
         with contextlib.closing(self.answers(split, compute, self.batch_size)) as batches:
             for indices, rows, failures in batches:
                 for name, reason in failures.items():  # Leaving its row out would shift all the others.
@@ -100,8 +119,8 @@ class Classifier:
         size, batch_size = self.preprocessing.val_size, min(batch_size, len(images))
         workers = min(core_share(), MAX_WORKERS, len(images) // IMAGES_PER_WORKER)
         views = {"all": Views(self._with_range(images), self.preprocessing, size)}
-        if any(layer.training for layer in self.module.modules()):
-            self.module.eval()
+        if any(layer.training for layer in self._module.modules()):
+            self._module.eval()
         with contextlib.ExitStack() as held:
             loader = held.enter_context(contextlib.closing(Loader(views, batch_size, workers, self.device)))
             if len(images) > batch_size:

@@ -35,6 +35,15 @@ def use_deterministic_kernels() -> None:
     torch.use_deterministic_algorithms(True)
 
 
+def keep_small_buffers() -> None:
+    """As glibc ends up in a program that frees tensors. Each decoded image then reuses the last one's memory."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 65536)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(M_TRIM_THRESHOLD, 64 * 2**20)
+
+
 @contextlib.contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """By default glibc returns each large tensor to the system, and the next step pays for every page again."""
@@ -47,10 +56,7 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
-        # glibc cannot be asked for its settings. These are the ones it adapts to in a program that frees tensors.
-        libc.mallopt(M_MMAP_MAX, 65536)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(M_TRIM_THRESHOLD, 64 * 2**20)
+        keep_small_buffers()  # glibc cannot be asked for the settings that it had.
         libc.malloc_trim(0)
 
 

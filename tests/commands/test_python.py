@@ -175,3 +175,22 @@ def test_embeddings_are_timms(data, out, name):
     model, images = imtrain.load(out / "latest.pth"), torch.randn(2, 3, 32, 32)
     wanted = model.module.forward_head(model.module.forward_features(images), pre_logits=True)
     torch.testing.assert_close(model.embeddings(images), wanted)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_nfnet", "test_efficientnet"])
+def test_weights_that_are_cast_once_give_autocasts_answers_and_follow_the_module(data, out, name):
+    flags = ["--arch", f"timm:{name}", "--input_image_size", 32, "--epochs", 1, "--precision", "fp16"]
+    train(out, "--data_dir", data, *flags)
+    file, fast, plain = data / "val/red/0.jpg", imtrain.load(out), imtrain.load(out)
+    assert all(weight.dtype == torch.float32 for weight in plain.module.parameters())  # From here on, nothing is kept.
+
+    def casts(model):
+        with torch.profiler.profile() as profile:
+            model.predict(file)
+        return sum(event.name == "aten::_to_copy" for event in profile.events())
+
+    assert torch.equal(fast.predict(file), plain.predict(file)) and torch.equal(fast.embed(file), plain.embed(file))
+    assert casts(fast) < casts(plain)
+    for weight in fast.module.get_classifier().parameters():
+        weight.data.zero_()
+    torch.testing.assert_close(fast.predict(file), torch.full((1, 3), 1 / 3))

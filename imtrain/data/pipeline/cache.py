@@ -82,7 +82,7 @@ class ImageCache:
     def put(self, image: int, form: int, rgb: np.ndarray, size: Size) -> None:
         """Keep an array of (height, width, 3), unless another worker has just taken the room."""
         end = os.lseek(self.file, rgb.size, os.SEEK_CUR)
-        if end <= self.end:
+        if end <= self.end:  # Not by pwrite, which is a little faster but lets only one worker write at a time.
             np.ndarray(rgb.shape, np.uint8, self.memory, end - rgb.size)[:] = rgb
             self.shapes[image, form] = rgb.shape[:2]
             self.offsets[image, form] = end - rgb.size  # Only now, as it tells the readers that the pixels are there.

@@ -25,6 +25,7 @@ import torch
 from imtrain.cluster.stopping import STOP_SIGNALS
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import core_share
+from imtrain.system.settings import keep_small_buffers
 
 log = logging.getLogger("imtrain")
 MAX_RESTARTS = 3
@@ -103,6 +104,7 @@ class WorkerPool:
         for worker in self.workers:
             worker.answers.close()
         torch.set_num_threads(1)
+        keep_small_buffers()
         os.nice(5)  # The step comes first.
         try:
             replies.send((None, "started"))
