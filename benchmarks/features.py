@@ -14,7 +14,7 @@ import yaml
 
 from benchmarks import loader
 from benchmarks.common import ROOT, TRAIN, command_seconds, compare, last_logged_rate, linked_data_set, run
-from benchmarks.training import TIMM_FAST
+from benchmarks.training import timm_fast
 from imtrain.results.writer import BackgroundWriter
 from imtrain.system.hardware import choose_device, core_share
 from utils import save_checkpoint
@@ -114,7 +114,7 @@ def commands(args: argparse.Namespace, work: Path) -> None:
     one_step = {"imtrain": partial(command_seconds, *own, "{out}")}
     if args.timm:
         theirs = ["--model", "resnet18", "--num-classes", 10, "--device", choose_device().type, "-j", core_share()]
-        theirs += [*TIMM_FAST, "--data-dir", tiny, "-b", 64, "--epochs", 1, "--output", "{out}"]
+        theirs += [*timm_fast(), "--data-dir", tiny, "-b", 64, "--epochs", 1, "--output", "{out}"]
         one_step["timm"] = partial(command_seconds, sys.executable, args.timm / "train.py", *theirs)
     compare("A whole run of one step", dict(one_step), args.repeats)
 

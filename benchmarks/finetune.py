@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common import TRAIN, run
-from benchmarks.training import TIMM_FAST
+from benchmarks.training import timm_fast
 from imtrain.data.sources.trees import Tree
-from imtrain.system.hardware import choose_device, has_native_bf16
+from imtrain.system.hardware import choose_device
 
 PEERS_RECIPE = (
     "-b 32 --opt adamw --weight-decay 0.01 --warmup-epochs 1 --epochs 10 --sched-on-updates --scale 0.5 1 "
@@ -45,7 +45,7 @@ def timm(args: argparse.Namespace, seed: int, out: Path) -> Figures:
         len(Tree(args.data).subfolders(args.data / "train")),
     ]
     command += ["--img-size", args.size, *PEERS_RECIPE.split(), "--lr", args.peer_lr, "--seed", seed]
-    command += TIMM_FAST if has_native_bf16(device) else ["--channels-last", "--opt-kwargs", "fused=True"]
+    command += timm_fast()
     command += ["--device", device.type, "-j", args.peer_workers, "--checkpoint-hist", 1]
     if "it_" in args.weights:  # A ViT or a DeiT must be told its size.
         command += ["--model-kwargs", f"img_size={args.size}"]

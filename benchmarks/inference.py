@@ -17,7 +17,8 @@ from PIL import Image
 
 import imtrain
 from benchmarks.common import TRAIN, command_seconds, compare, linked_data_set, run
-from imtrain.system.hardware import choose_device
+from benchmarks.training import timm_precision
+from imtrain.system.hardware import choose_device, has_native_bf16
 
 CLASSES, TRAINING_BATCH, CALLS_FOR_ONE_IMAGE = 10, 32, 200
 Figures = dict[str, float]
@@ -26,7 +27,7 @@ Figures = dict[str, float]
 def commands(args: argparse.Namespace, data: Path, checkpoint: Path, weights: Path, count: int) -> None:
     theirs = ["--model", args.model, "--num-classes", CLASSES, "--checkpoint", weights, "--data-dir", data / "val"]
     theirs += ["--crop-pct", 0.875, "--interpolation", "bilinear", "--device", choose_device().type, "--channels-last"]
-    theirs += ["--amp", "--amp-dtype", "bfloat16", "-b", min(count, args.peer_batch)]
+    theirs += [*timm_precision(), "-b", min(count, args.peer_batch)]
     theirs += ["-j", args.peer_workers if count > 1 else 1, *(args.peer_flags if count > 1 else [])]
     evaluate = [*TRAIN, "--data_dir", data, "--evaluate_only", "--load_parameters_from", checkpoint, "--save_dir"]
     predict = [sys.executable, "-m", "imtrain.predict", checkpoint, data / "val", "--output"]
@@ -42,6 +43,7 @@ def commands(args: argparse.Namespace, data: Path, checkpoint: Path, weights: Pa
 def timm_predictor(args: argparse.Namespace, weights: Path) -> Callable[[list[Path]], torch.Tensor]:
     """As timm's documentation has it, with mixed precision, channels_last and workers."""
     device, view = choose_device(), timm.data.create_transform(224)
+    in_bf16 = has_native_bf16(device)
     model = timm.create_model(args.model, num_classes=CLASSES, checkpoint_path=weights).eval()
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -52,7 +54,7 @@ def timm_predictor(args: argparse.Namespace, weights: Path) -> Callable[[list[Pa
     def predict(files: list[Path]) -> torch.Tensor:
         workers = args.peer_workers if len(files) > 1 else 0
         batches = torch.utils.data.DataLoader(files, args.peer_batch, num_workers=workers, collate_fn=load)  # type: ignore[arg-type,var-annotated]
-        with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
+        with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16, in_bf16):
             return torch.cat([model(batch.to(device)).float().softmax(1).cpu() for batch in batches])
 
     return predict

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.common import TRAIN, compare, last_logged_rate, linked_data_set, run
-from imtrain.system.hardware import core_share
+from imtrain.system.hardware import choose_device, core_share, has_native_bf16
 
 Figures = dict[str, float]
 LONG_RUN_EPOCHS = 120
@@ -77,7 +77,13 @@ def timm(checkout: Path, work: Work, *flags: object) -> Figures:
         return timed_command(command, Path(out, "run/summary.csv"), "eval_top1", work)
 
 
-TIMM_FAST = ["--amp", "--amp-dtype", "bfloat16", "--channels-last", "--opt-kwargs", "fused=True"]
+def timm_precision() -> list[str]:
+    """Emulated bf16 is slower than fp32."""
+    return ["--amp", "--amp-dtype", "bfloat16"] if has_native_bf16(choose_device()) else []
+
+
+def timm_fast() -> list[str]:
+    return [*timm_precision(), "--channels-last", "--opt-kwargs", "fused=True"]
 
 
 def cifar(args: argparse.Namespace) -> None:
@@ -89,7 +95,7 @@ def cifar(args: argparse.Namespace) -> None:
     work = Work(args.data, images, args.epochs, is_cut_short=False, watches_memory=True)
     peer = partial(timm, args.timm, work, *theirs)
     contenders: dict[str, Callable[[], Figures]] = {"imtrain": partial(imtrain, TRAIN, work, *own)}
-    contenders |= {"timm, best flags": partial(peer, *TIMM_FAST, "-j", 1), "timm, defaults": peer}
+    contenders |= {"timm, best flags": partial(peer, *timm_fast(), "-j", 1), "timm, defaults": peer}
     compare(f"CIFAR-10 JPEGs, ResNet-18, {args.epochs} epochs", contenders, args.repeats)
 
 
@@ -99,7 +105,7 @@ def photos(args: argparse.Namespace) -> None:
         work = Work(data, args.count, args.epochs, is_cut_short=True, watches_memory=args.memory)
         both = ["--epochs", LONG_RUN_EPOCHS, "--lr", 0.02]
         own = ["--arch", f"timm:{args.model}", "--batch_size", args.batch, "--nesterov", *both]
-        theirs = ["--model", args.model, "-b", args.batch, "-j", core_share(), "--pin-mem", *TIMM_FAST, *both]
+        theirs = ["--model", args.model, "-b", args.batch, "-j", core_share(), "--pin-mem", *timm_fast(), *both]
         theirs += ["--use-multi-epochs-loader", *(["--torchcompile"] if torch.cuda.is_available() else [])]
         contenders: dict[str, Callable[[], Figures]] = {
             "imtrain": partial(imtrain, TRAIN, work, *own),

@@ -1,7 +1,7 @@
 """A fast way to decode the usual PNG: 8 bits, no palette, no transparent colour and not interlaced.
 
-Most of a PNG library's time goes on zlib. libdeflate is twice as fast, so it unpacks the data, and the PNG library is
-left only to undo the rows' filters.
+Most of a PNG library's time goes on zlib. libdeflate is twice as fast, so it unpacks and checks the data, and the PNG
+library is left only to undo the rows' filters. That library is pyspng, because it does not compute the checksums again.
 """
 
 import struct
@@ -13,6 +13,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 CHUNK_START = struct.Struct(">I4s")  # Length and kind. The content and a checksum of four bytes follow.
 HEADER = struct.Struct(">8sI4sIIBB2xB4x")  # With width, height, depth, colour type and interlacing.
 END = b"\0\0\0\0IEND\xaeB`\x82"
+UNREAD_CHECKSUM = bytes(4)
 CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}  # By colour type.
 
 
@@ -26,12 +27,13 @@ class PlainPng(NamedTuple):
 
     def decode(self) -> np.ndarray:
         import imagecodecs
+        import pyspng
 
         size = self.height * (1 + self.width * self.channels)  # Each row starts with the number of its filter.
         stored = imagecodecs.deflate_encode(imagecodecs.deflate_decode(b"".join(self.pieces), out=size), level=0)
-        checksum = imagecodecs.deflate_crc32(stored, imagecodecs.deflate_crc32(b"IDAT"))
-        chunk = [CHUNK_START.pack(len(stored), b"IDAT"), stored, checksum.to_bytes(4, "big")]
-        return imagecodecs.png_decode(b"".join([self.header, *chunk, END]))
+        chunk = [CHUNK_START.pack(len(stored), b"IDAT"), stored, UNREAD_CHECKSUM]
+        has_alpha = self.channels in (2, 4)  # pyspng gives no grey with alpha.
+        return pyspng.load(b"".join([self.header, *chunk, END]), "RGBA" if has_alpha else None)
 
 
 def plain_png(data: bytes) -> PlainPng | None:

@@ -240,7 +240,7 @@ def test_plain_pngs_and_their_damaged_copies_read_as_with_pillow(mode):
         noise = rng.integers(256, size=(*rng.integers(1, 200, 2), 4), dtype=np.uint8)
         Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "PNG", compress_level=int(rng.integers(10)))
         data = bytearray(file.getvalue())
-        assert plain_png(bytes(data)).decode().tobytes() == Image.open(file).tobytes()
+        assert np.array_equal(plain_png(bytes(data)).decode(), Image.open(file).convert(mode.replace("LA", "RGBA")))
         data[rng.integers(rng.choice([41, len(data)]))] ^= int(rng.integers(256))
         for copy in file.getvalue(), bytes(data):
             # Pillow looks at the chunks after the pixels too. Damage there need not matter.
