@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -103,6 +104,22 @@ def write_ffcv(data: str, file: str, side: str) -> None:
     print("\n", Reader(file).alloc_table["size"].mean() / 1000)  # Without the padding of its pages.
 
 
+def peak_megabytes(epoch: Epoch) -> float:
+    """In an epoch of its own, since looking takes CPU time."""
+    peak, is_over = 0, threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not peak or not is_over.wait(0.1):
+            peak = max(peak, sum(each.memory_full_info().pss for each in process_tree()))
+
+    (watcher := threading.Thread(target=watch)).start()
+    epoch()
+    is_over.set()
+    watcher.join()
+    return peak / 1e6
+
+
 def measure(loader: str, data: str, policy: str, *speed_flags: str) -> dict[str, float]:
     epochs: dict[str, Callable[..., Epoch]] = {"imtrain": imtrain_epoch, "timm": timm_epoch, "ffcv": ffcv_epoch}
     epoch, figures = epochs[loader](data, policy, *speed_flags), {}
@@ -111,7 +128,7 @@ def measure(loader: str, data: str, policy: str, *speed_flags: str) -> dict[str,
     for name, count in ("first epoch", 1), ("later epochs", LATER_EPOCHS):
         before = cpu_seconds()
         figures[name] = sum(epoch() for _ in range(count)) / (cpu_seconds() - before)
-    figures["memory, MB"] = sum(each.memory_full_info().pss for each in process_tree()) / 1e6
+    figures["peak memory, MB"] = peak_megabytes(epoch)
     HELD.close()
     return figures
 

@@ -4,6 +4,7 @@ The cache fills during the first epoch and ends with the run, so it is never sta
 bytes a pixel, and nothing is replaced: in a random order, any images are as good to keep as any others.
 """
 
+import contextlib
 import mmap
 import os
 import time
@@ -28,6 +29,7 @@ ROW = np.dtype(
 HEADER_BYTES = 64  # Its first byte says whether the cache has been given back.
 SECONDS_BETWEEN_LOOKS = 0.25
 BLOCK_BYTES = 512  # The unit of st_blocks.
+MADV_POPULATE_WRITE = 23  # Python's mmap has no name for it.
 
 
 def table_bytes(images: int) -> int:
@@ -83,10 +85,17 @@ class ImageCache:
         """Keep an array of (height, width, 3), unless another worker has just taken the room."""
         end = os.lseek(self.file, rgb.size, os.SEEK_CUR)
         if end <= self.end:  # Not by pwrite, which is a little faster but lets only one worker write at a time.
+            self._allocate(end - rgb.size, end)
             np.ndarray(rgb.shape, np.uint8, self.memory, end - rgb.size)[:] = rgb
             self.shapes[image, form] = rgb.shape[:2]
             self.offsets[image, form] = end - rgb.size  # Only now, as it tells the readers that the pixels are there.
             self.sizes[image] = size
+
+    def _allocate(self, start: int, end: int) -> None:
+        """One call costs less than a fault for each page. It is only a hint, which Linux has known since 5.14."""
+        first_page = start - start % mmap.PAGESIZE
+        with contextlib.suppress(OSError):
+            self.memory.madvise(MADV_POPULATE_WRITE, first_page, end - first_page)
 
     def size_of(self, image: int) -> list[int]:
         """As given to `put`: the size of the whole image, or the size that its fixed view was made for."""

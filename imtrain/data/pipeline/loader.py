@@ -20,7 +20,8 @@ from imtrain.data.pipeline.workers import WorkerPool
 from imtrain.system.arithmetic import divide_up
 from imtrain.system.sizes import Size
 
-RING_SIZE = 4
+# A step on the CPU uses the workers' cores, so nothing is gained there if they run far ahead.
+SLOTS_FOR_GPU, SLOTS_FOR_CPU = 4, 2
 MIN_PIXELS_PER_TASK = 2**17  # Less work than this is not worth a message.
 CACHE_LINE = 64
 # Beside its pixels, each slot of the ring has a table of int64 with a row for each image.
@@ -61,15 +62,16 @@ class _Order(NamedTuple):
 class Loader:
     def __init__(self, views: dict[str, Views], batch_size: int, workers: int, device: torch.device) -> None:
         self.views, self.batch_size = views, batch_size
+        self.slots = SLOTS_FOR_GPU if device.type == "cuda" else SLOTS_FOR_CPU
         max_pixels = max(each.max_size.pixels for each in views.values())
         slot_bytes = divide_up(batch_size * max_pixels * 4, CACHE_LINE) * CACHE_LINE
         columns = LABELS + max(each.split.labels[0].size for each in views.values())
-        pixel_bytes, table_bytes = RING_SIZE * slot_bytes, RING_SIZE * batch_size * columns * 8
+        pixel_bytes, table_bytes = self.slots * slot_bytes, self.slots * batch_size * columns * 8
         memory = np.frombuffer(mmap.mmap(-1, pixel_bytes + table_bytes), np.uint8)
-        self.pixels = memory[:pixel_bytes].reshape(RING_SIZE, slot_bytes)
-        self.tables = memory[pixel_bytes:].view(np.int64).reshape(RING_SIZE, batch_size, columns)
+        self.pixels = memory[:pixel_bytes].reshape(self.slots, slot_bytes)
+        self.tables = memory[pixel_bytes:].view(np.int64).reshape(self.slots, batch_size, columns)
         self.pool = WorkerPool(self._fill, workers)
-        self.handover = GpuHandover(memory, RING_SIZE, device) if device.type == "cuda" else CpuHandover()
+        self.handover = GpuHandover(memory, self.slots, device) if device.type == "cuda" else CpuHandover()
 
     @property
     def waited_seconds(self) -> float:
@@ -117,10 +119,10 @@ class Loader:
         self.pool.drain()  # An earlier pass may have been left half way.
         under_way: deque[_Order] = deque()
         for number, request in enumerate(requests):
-            slot = number % RING_SIZE
+            slot = number % self.slots
             self.handover.release(slot)
             under_way.append(self._submit(request, _Task(split, epoch, size, slot, range(len(request.indices)))))
-            if len(under_way) == RING_SIZE:
+            if len(under_way) == self.slots:
                 yield self._collect(under_way.popleft())
         while under_way:
             yield self._collect(under_way.popleft())
