@@ -70,10 +70,11 @@ def test_data_that_is_away_for_a_moment_changes_nothing(flags, copy, tmp_path, o
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("event", ["train:3:shell:0", "train:16:shell:0"])
+@pytest.mark.parametrize("event", ["train:3:shell:0", "train:17:shell:0"])
 def test_a_run_whose_data_is_gone_saves_and_resumes_exactly(flags, copy, tmp_path, out, ranks, event):
+    """An update of the epoch has all its images by then, however far ahead the loader reads."""
     flags += ["--batch_size", 3 * ranks, "--batches_per_allreduce", 2 // ranks]
-    event = event if ranks == 1 else event.replace("16", "8")
+    event = event if ranks == 1 else event.replace("17", "8")
     env = shell(event, f"mv {copy} {tmp_path}/away")
     for started in start_by_hand([out] * ranks, *flags, env=env, prepare=be_impatient):
         output = started.finish(1).output
