@@ -38,6 +38,11 @@ def cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:2]) for process in process_tree())
 
 
+def memory_bytes(pid: int | None = None) -> int:
+    """Of a process and its live children. Shared pages count once."""
+    return sum(process.memory_full_info().pss for process in process_tree(pid))
+
+
 def run(
     command: Sequence[object],
     watch_memory: bool = False,
@@ -52,7 +57,7 @@ def run(
         while (watch_memory or until) and process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 if watch_memory:
-                    peak = max(peak, sum(each.memory_full_info().pss for each in process_tree(process.pid)))
+                    peak = max(peak, memory_bytes(process.pid))
                 if until and until.is_set():
                     for each in process_tree(process.pid):
                         each.kill()

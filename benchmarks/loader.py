@@ -19,7 +19,7 @@ from typing import Any
 
 from PIL import Image
 
-from benchmarks.common import compare, cpu_seconds, linked_data_set, process_tree, run
+from benchmarks.common import compare, cpu_seconds, linked_data_set, memory_bytes, run
 from imtrain.data.sources.trees import walk_images
 
 BATCH, SIZE, SMALL_SIZE, QUALITY = 128, 224, 32, 90
@@ -111,7 +111,7 @@ def peak_megabytes(epoch: Epoch) -> float:
     def watch() -> None:
         nonlocal peak
         while not peak or not is_over.wait(0.1):
-            peak = max(peak, sum(each.memory_full_info().pss for each in process_tree()))
+            peak = max(peak, memory_bytes())
 
     (watcher := threading.Thread(target=watch)).start()
     epoch()
