@@ -158,7 +158,8 @@ def _data_flags(group: Group) -> None:
     add("--batch_size", type=count, default=256, help="over all ranks")
     add("--batch_size_per_gpu", type=count, help="for each rank; of the two batch flags, the later one wins")
     switch("--auto_batch_size", "split a given batch into parts that fit in memory, or choose the largest that fits")
-    add("--workers_per_gpu", type=index, help="loader processes (default, and most: the cores that each rank has)")
+    add("--workers_per_gpu", type=index,
+        help="loader processes, at most one for each of a rank's cores (default: that many, up to 64)")
     add("--input_image_size", type=values.size, default=224, metavar="SIZE",
         help="a side, or HEIGHTxWIDTH; built-in sets and given weights bring their own")
     add("--input_image_crop", type=number(float, 0, 2, strict=True), default=0.875,
@@ -210,7 +211,7 @@ def _distillation_flags(group: Group) -> None:
     switch("--teacher_pretrained", "the teacher has its published weights")
     add("--teacher_load_parameters_from", type=path, metavar="FILE", help="the teacher's weights")
     add("--teacher_input_image_size", type=values.size, metavar="SIZE",
-        help="images load at the larger size (default: the student's)")
+        help="images load at the larger size (default: the one that its weights record, else the student's)")
     add("--teacher_logit_weight", type=amount, default=1.0, help="of cross entropy against the teacher's softmax")
     add("--teacher_temperature", type=positive, default=1.0, help="softens both sides; the loss grows by its square")
     add("--teacher_feature_weight", type=amount, default=0.0, help="of smooth-L1 on features, summed over stages")
@@ -488,6 +489,13 @@ def loaded_size(opt: Options, size: Size) -> Size:
     teachers = Size.of(opt.teacher_input_image_size)
     factor = max(1, teachers.height / size.height, teachers.width / size.width)
     return Size(round(factor * size.height), round(factor * size.width))
+
+
+def largest_loaded_size(opt: Options) -> Size:
+    """Not always the last epoch's: rounding can make a middle stage of --progressive_resize longer in shape."""
+    last_of_each_stage = [(stage * opt.epochs - 1) // RESIZE_STAGES for stage in range(1, RESIZE_STAGES + 1)]
+    sizes = [loaded_size(opt, training_size(opt, epoch)) for epoch in last_of_each_stage]
+    return Size(max(size.height for size in sizes), max(size.width for size in sizes))
 
 
 def save_pyobj(filename: Path | str, data: Any) -> None:

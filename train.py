@@ -33,7 +33,7 @@ from imtrain.data.pipeline.sampler import TrainingSampler
 from imtrain.models import stages
 from imtrain.models.building import Built, ModelFlags, build_model
 from imtrain.options import summary
-from imtrain.options.assignments import Assignment, assign_runs, trains_all_folds
+from imtrain.options.assignments import Assignment, assign_runs, check_nothing_is_lost, trains_all_folds
 from imtrain.options.feeding import build_sampler, open_feed
 from imtrain.options.parsed import Options
 from imtrain.options.plan import Plan, fit_batch, fit_layers, fit_rates, make_plan
@@ -42,21 +42,22 @@ from imtrain.results import advice, resuming
 from imtrain.results.ending import Ending
 from imtrain.results.folds import begin_fold, summarise_folds
 from imtrain.results.report import write_results
-from imtrain.results.run_folder import BEST, CURVES, DONE, HISTORY, LATEST, LOG, OPTIONS, RunFolder, new_run_dir
+from imtrain.results.run_folder import BATCH_PICTURE, BEST, CURVES, DONE, HISTORY, LATEST, LOG, RunFolder, new_run_dir
 from imtrain.results.scores import scores_by_class
 from imtrain.results.split_files import write_split_files, writing_split_files
 from imtrain.results.validation import OutputTable, Validation
 from imtrain.results.wandb_log import WandbLog
 from imtrain.system import settings
+from imtrain.system.devices import explaining_out_of_memory
 from imtrain.system.errors import DataFailure, Stopped, UserError, run_command
-from imtrain.system.files import strict_json, write_text
+from imtrain.system.files import strict_json
 from imtrain.system.sizes import Size
 from imtrain.training.compiling import KernelFlags, tuned_kernels
 from imtrain.training.distillation import Distillation, DistillationFlags
 from imtrain.training.ema import EMA
 from imtrain.training.objective import AroundTheModel, Objective
 from imtrain.training.optimizers import OptimizerFlags, get_optimizer, named_as_undecayed
-from imtrain.training.precision import LossScale, Precision, over_fp32_weights
+from imtrain.training.precision import LossScale, Precision, over_fp32_weights, without_emulation
 from imtrain.training.progress import EpochClock, Progress
 from imtrain.training.rehearsal import Rehearsal
 from imtrain.training.saving import Parts, Saver, ready_to_score
@@ -216,10 +217,11 @@ def score_best(run: Run, training: Training, name: str = "val") -> Validation | 
     best = training.saver.read_best()
     if best is None:
         return None
-    precision = Precision(best.precision, run.cluster.device)
-    return validate(
-        run, ready_to_score(best, run.opt.arch, precision, run.plan.preprocessing.val_size), precision, name=name
-    )
+    precision, device = run.plan.precision, run.cluster.device
+    if best.precision != precision.name:  # It holds the EMA, or is from before a resume, perhaps on other hardware.
+        precision = Precision(without_emulation(best.precision, device), device)
+    model = ready_to_score(best, run.opt.arch, precision, run.plan.preprocessing.val_size)
+    return validate(run, model, precision, name=name)
 
 
 def log_epoch(run: Run, training: Training, pace: Pace, validation: Validation | None, val_seconds: float) -> None:
@@ -257,6 +259,8 @@ def train_epochs(run: Run, training: Training) -> Ending:
         started, names, last = time.perf_counter(), [], None
         if (opt.epochs - 1 - progress.epoch) % opt.val_freq == 0:
             last = validate(run, model, run.plan.precision, training.ema)
+            if last.non_finite and run.cluster.is_main:
+                log.warning("This epoch's model cannot be %s: its %s", BEST, advice.on_divergence(last))
             # Two scores can be compared only on the same images.
             if progress.best_scores and progress.best_scored_on != last.scored_on:
                 best = score_best(run, training)
@@ -277,6 +281,8 @@ def train_epochs(run: Run, training: Training) -> Ending:
     # After a resume, there may have been no epoch left, or no better one.
     last = last or validate(run, model, run.plan.precision, training.ema)
     best = best or score_best(run, training)
+    if (best or last).non_finite:
+        raise UserError(f"no epoch has given a usable model. The last one's {advice.on_divergence(last)}")
     test = score_best(run, training, "test") if run.plan.data.test else None
     if test:
         log.info("%s on the test split: %s", BEST, test.describe())
@@ -326,7 +332,7 @@ def build_updater(plan: Plan, objective: Objective, masters: dict[Tensor, Tensor
 def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
     """Start the loader's workers, once the plan is final. `held` closes what a run opens."""
     summary.log_setting(plan)
-    feed = held.enter_context(open_feed(plan, global_utils.loaded_size(plan.opt, plan.preprocessing.size)))
+    feed = held.enter_context(open_feed(plan, global_utils.largest_loaded_size(plan.opt)))
     feed.give_up_waiting(stop, plan.opt.dist_timeout)
     return Run(plan.opt, plan, plan.cluster, plan.folder, feed, stop)
 
@@ -342,7 +348,7 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     masters = precision.convert(objective)
     size = plan.preprocessing.size
     rehearsal = Rehearsal(
-        objective, precision, global_utils.loaded_size(opt, size), size, opt.num_classes if opt.multi_label else 0
+        objective, precision, global_utils.largest_loaded_size(opt), size, opt.num_classes if opt.multi_label else 0
     )
     if opt.auto_batch_size:
         plan = fit_batch(plan, start.resumed, rehearsal.largest_batch, global_utils.smart_round)
@@ -404,9 +410,9 @@ def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: Exit
     opt, plan, progress = run.opt, run.plan, training.progress
     if cluster.is_main:
         (folder / DONE).unlink(missing_ok=True)
-        write_text(folder / OPTIONS, plan.yaml())
+        plan.write_options()
         held.enter_context(writing_split_files(folder, plan.data, opt.data_dir))
-    summary.log_training(plan, training.objective.model)
+    summary.log_training(plan, training.objective)
 
     held.enter_context(tuned_kernels(opt.record(KernelFlags), training.objective, run.feed, training.sampler, cluster))
     stop.has_work_to_save = True
@@ -434,6 +440,7 @@ def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: Exit
 def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
     start = read_start(assignment.asked, cluster)
     plan = make_plan(assignment, start, cluster)
+    cluster.on_main(lambda: check_nothing_is_lost(plan.opt))  # It may have inherited its tables from the checkpoint.
     model = starting_model(plan, start).model
     plan.precision.convert(model)
     run = open_run(plan, stop, held)
@@ -448,7 +455,7 @@ def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: E
         log.info("These are the training images. The weights have seen them, so this says nothing about new ones.")
     if cluster.is_main:
         write_results(plan.folder, ending, plan.settled(), plan.opt.given)
-        write_text(plan.folder / OPTIONS, plan.yaml())
+        plan.write_options()
         write_split_files(plan.folder, plan.data, plan.opt.data_dir)
     return ending.result()
 
@@ -459,7 +466,7 @@ def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held
     for epoch in range(opt.start_epoch, opt.epochs):
         size = global_utils.loaded_size(opt, global_utils.training_size(opt, epoch))
         if epoch == opt.start_epoch:
-            feed.save_first_batch(sampler.updates(epoch), size, epoch, plan.folder / "batch.png")
+            feed.save_first_batch(sampler.updates(epoch), size, epoch, plan.folder / BATCH_PICTURE)
         rate = feed.rate(sampler.updates(epoch), size, epoch)
         log.info("epoch %d: the loader made %s images/s", epoch + 1, f"{rate:,.0f}")
     return {}
@@ -474,7 +481,8 @@ def run_in_folder(assignment: Assignment, cluster: Cluster, stop: StopSignal) ->
         for note in opt.notes:
             log.info("%s", note)
         try:
-            return kind(assignment, cluster, stop, held)
+            with explaining_out_of_memory("Lower --batch_size, or add --auto_batch_size to train it in parts."):
+                return kind(assignment, cluster, stop, held)
         except (UserError, RuntimeError, OSError) as error:
             log.debug("error: %s", error)  # For train.log; the console gets it on the way out.
             raise

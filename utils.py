@@ -115,10 +115,10 @@ def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,), per_ima
     """Top-k accuracy in per cent, with k capped by the class count. Of equal scores, the lower class comes first."""
     own = output.gather(1, target[:, None])
     is_lower_class = torch.arange(output.shape[1], device=output.device) < target[:, None]
-    # Ties are common in bf16, and `topk` breaks them in another way than `argmax`. NaN is never right.
+    # Ties are common in bf16, and `topk` breaks them in another way than `argmax`.
     ahead = torch.where(is_lower_class, output >= own, output > own).sum(1)
-    is_number = ~output.isnan().any(1)
-    hits = [((ahead < k) & is_number).double() for k in topk]
+    is_finite = output.isfinite().all(1)  # A diverged model is never right.
+    hits = [((ahead < k) & is_finite).double() for k in topk]
     return [100 * (hit if per_image else hit.mean()) for hit in hits]
 
 

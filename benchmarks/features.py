@@ -16,7 +16,8 @@ from benchmarks import loader
 from benchmarks.common import ROOT, TRAIN, command_seconds, compare, last_logged_rate, linked_data_set, run
 from benchmarks.training import timm_fast
 from imtrain.results.writer import BackgroundWriter
-from imtrain.system.hardware import choose_device, core_share
+from imtrain.system.devices import choose_device
+from imtrain.system.hardware import core_share
 from utils import save_checkpoint
 
 Figures = dict[str, float]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.common import TRAIN, run
 from benchmarks.training import timm_fast
 from imtrain.data.sources.trees import Tree
-from imtrain.system.hardware import choose_device
+from imtrain.system.devices import choose_device
 
 PEERS_RECIPE = (
     "-b 32 --opt adamw --weight-decay 0.01 --warmup-epochs 1 --epochs 10 --sched-on-updates --scale 0.5 1 "

@@ -18,7 +18,7 @@ from PIL import Image
 import imtrain
 from benchmarks.common import TRAIN, command_seconds, compare, linked_data_set, run
 from benchmarks.training import timm_precision
-from imtrain.system.hardware import choose_device, has_native_bf16
+from imtrain.system.devices import choose_device, has_native_bf16
 
 CLASSES, TRAINING_BATCH, CALLS_FOR_ONE_IMAGE = 10, 32, 200
 Figures = dict[str, float]

@@ -150,9 +150,10 @@ def versus_timm(title: str, data: Path, policy: str, repeats: int) -> None:
 
 def converted(images: Path, out: Path, suffix: str, size: tuple[int, int] | None, count: int) -> Path:
     """A data set of that many images in another format, made from an eighth as many photographs."""
-    from pillow_heif import register_heif_opener
+    if suffix == "heic":
+        from pillow_heif import register_heif_opener  # imtrain's own HEIC library cannot write such files.
 
-    register_heif_opener()
+        register_heif_opener()
     (out / "images").mkdir(parents=True)
     for number, file in enumerate(walk_images(str(images), f"{images}/", [])[: count // 8]):
         image = Image.open(file).convert("RGB")

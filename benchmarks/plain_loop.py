@@ -13,7 +13,8 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.common import ROOT, compare, run
 from imtrain.models.cifar_resnet import CifarResNet
-from imtrain.system.hardware import choose_device, core_share
+from imtrain.system.devices import choose_device
+from imtrain.system.hardware import core_share
 
 EPOCHS, STAGES, BATCH = 164, [82, 123], 128
 

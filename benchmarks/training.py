@@ -19,7 +19,8 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.common import TRAIN, compare, last_logged_rate, linked_data_set, run
-from imtrain.system.hardware import choose_device, core_share, has_native_bf16
+from imtrain.system.devices import choose_device, has_native_bf16
+from imtrain.system.hardware import core_share
 
 Figures = dict[str, float]
 LONG_RUN_EPOCHS = 120

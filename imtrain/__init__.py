@@ -1,6 +1,7 @@
 """imtrain from Python: `train()` and `load()`. They import torch when they are first used, so `--help` is quick."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,12 @@ from imtrain.system.errors import Stopped, UserError
 from imtrain.system.garbage import collecting_rarely
 
 if TYPE_CHECKING:
+    import torch
+
     from imtrain.classifier import Classifier
+
+if sys.platform == "win32":  # Every command comes through here before it imports a module that Windows lacks.
+    sys.exit("error: imtrain does not run on Windows itself. Run it in WSL2, which `wsl --install` sets up.")
 
 __all__ = ["Stopped", "UserError", "load", "train"]
 
@@ -21,19 +27,26 @@ def train(**options: Any) -> dict[str, Any]:
     """
     with collecting_rarely():
         from imtrain.system.scripts import import_scripts
-        from imtrain.system.settings import restored_settings
+        from imtrain.system.settings import only_run_in_process, restored_settings, torch_defaults
 
-        with restored_settings():
+        with only_run_in_process(), torch_defaults(), restored_settings():
             scripts = import_scripts()
             opt = scripts["global_utils"].parse_keywords(options)
             return scripts["train"].run_all(opt, owns_process=False)
 
 
-def load(checkpoint: str | os.PathLike[str], arch: str | None = None) -> "Classifier":
-    """A checkpoint's model, ready to `predict` and `embed`. A model from a Python file needs `arch="file.py:Name"`."""
+def load(
+    checkpoint: str | os.PathLike[str], arch: str | None = None, device: "torch.device | str | int | None" = None
+) -> "Classifier":
+    """A checkpoint's model, ready to `predict` and `embed`. A model from a Python file needs `arch="file.py:Name"`.
+
+    `device` is as in torch. By default it is the GPU with most free memory, or else the CPU.
+    """
     with collecting_rarely():
-        from imtrain.classifier import Classifier
+        from imtrain.classifier import Classifier, prediction_device
         from imtrain.results.checkpoint import read_checkpoint
         from imtrain.results.run_folder import one_checkpoint
+        from imtrain.system.settings import torch_defaults
 
-        return Classifier(read_checkpoint(one_checkpoint(Path(checkpoint))), arch)
+        with torch_defaults():
+            return Classifier(read_checkpoint(one_checkpoint(Path(checkpoint))), arch, prediction_device(device))

@@ -27,10 +27,11 @@ from imtrain.models.model_files import names_python_file
 from imtrain.models.probing import probe_images
 from imtrain.results.checkpoint import Checkpoint
 from imtrain.results.validation import as_probabilities
+from imtrain.system import devices
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import choose_device, core_share, has_native_bf16
-from imtrain.system.settings import keeping_freed_memory
-from imtrain.training.precision import AUTOCAST_TYPES, Precision
+from imtrain.system.hardware import core_share, is_forked_child, worker_count
+from imtrain.system.settings import keeping_freed_memory, torch_defaults
+from imtrain.training.precision import AUTOCAST_TYPES, Precision, without_emulation
 from imtrain.training.saving import ready_to_score
 
 log = logging.getLogger("imtrain")
@@ -38,6 +39,7 @@ log = logging.getLogger("imtrain")
 MAX_BATCH, MAX_WORKERS = 256, 16
 FEW_IMAGES = 8
 IMAGES_PER_WORKER = 16  # For fewer, starting a worker costs more than it saves.
+FREE_THE_GPU = "End the other programs that use the memory, or choose another GPU with CUDA_VISIBLE_DEVICES."
 
 OneImage = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 
@@ -52,17 +54,28 @@ class Answers(NamedTuple):
     """Why each image that has no row is unreadable, by its name."""
 
 
-class Classifier:
-    """`classes` names the outputs. `module` is the torch model, in evaluation mode, on a GPU if there is one."""
+def prediction_device(name: torch.device | str | int | None = None) -> torch.device:
+    """Unlike training, predicting goes on without a GPU that torch cannot use, unless that GPU was asked for."""
+    if name is not None:
+        return devices.named_device(name)
+    try:
+        return devices.choose_device()
+    except devices.UnusableGpuError as error:
+        log.warning("Predicting on the CPU: %s", error)
+        return devices.CPU
 
-    def __init__(self, saved: Checkpoint, arch: str | None = None) -> None:
+
+class Classifier:
+    """`classes` names the outputs. `module` is the torch model, in evaluation mode, on `device`."""
+
+    def __init__(self, saved: Checkpoint, arch: str | None, device: torch.device) -> None:
         self.classes, self.multi_label, self.preprocessing = saved.classes, saved.multi_label, saved.preprocessing
         self.has_16_bit_scale = saved.has_16_bit_scale
-        self.device = choose_device()
-        # The run's own precision and batch give the run's own answers, but emulating bf16 would take far too long.
-        is_emulated = saved.precision == "bf16" and not has_native_bf16(self.device)
-        self.precision = Precision("fp32" if is_emulated else saved.precision, self.device)
-        self._module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_size)
+        self.device = device
+        # The run's own precision and batch size give the run's own answers.
+        self.precision = Precision(without_emulation(saved.precision, device), device)
+        with devices.on_device(device):
+            self._module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_size)
         self.batch_size = min(saved.options["micro_batch"], MAX_BATCH)
         self.normaliser = Normaliser(self.preprocessing, self.device)
         self._cast_weights: CastWeights | None = None
@@ -99,6 +112,12 @@ class Classifier:
         return self.embeddings(probe_images(self._module, self.preprocessing.val_size)).shape[1]
 
     def _for_all(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        if self.device.type == "cuda" and is_forked_child() and not torch.cuda.is_initialized():
+            raise UserError("a forked process cannot use its parent's GPU. Load with device='cpu', or use 'spawn'.")
+        with torch_defaults(), devices.on_device(self.device), devices.explaining_out_of_memory(FREE_THE_GPU):
+            return self._table(images, compute)
+
+    def _table(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
         split, table = loose_images(images, self.preprocessing.pixel_range is not None), torch.zeros(0)
         is_worth_memory = len(split) <= FEW_IMAGES and self.precision.name in ("bf16", "fp16")
         if is_worth_memory and not (self._cast_weights or self._weights_may_change):
@@ -117,7 +136,7 @@ class Classifier:
     ) -> Generator[Answers, None, None]:
         """A batch at a time, so that memory does not grow with the number of images."""
         size, batch_size = self.preprocessing.val_size, min(batch_size, len(images))
-        workers = min(core_share(), MAX_WORKERS, len(images) // IMAGES_PER_WORKER)
+        workers = worker_count(core_share(), min(MAX_WORKERS, len(images) // IMAGES_PER_WORKER))
         views = {"all": Views(self._with_range(images), self.preprocessing, size)}
         if any(layer.training for layer in self._module.modules()):
             self._module.eval()
@@ -127,6 +146,11 @@ class Classifier:
                 held.enter_context(keeping_freed_memory(self.device))
             for batch in loader.batches("all", evaluation_requests(len(images), batch_size), size):
                 rows = compute(self.normaliser.plain(batch.pixels)).cpu() if len(batch.indices) else torch.zeros(0, 0)
+                for index in batch.indices[~rows.isfinite().all(1).numpy()]:  # Any label would be made up.
+                    raise UserError(
+                        f"the model's outputs for {images.path(index)} are not finite, so its training has diverged. "
+                        "Use another checkpoint, or train again with a lower learning rate."
+                    )
                 yield Answers(batch.indices, rows, {images.path(n): why for n, why in batch.failures.items()})
 
     def _with_range(self, images: Split) -> Split:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from imtrain.classifier import Answers, Classifier
+from imtrain.classifier import Answers, Classifier, prediction_device
 from imtrain.data.sources.split import Split
 from imtrain.models.model_files import names_python_file
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
@@ -29,8 +29,10 @@ class Ensemble:
         """Each path is a checkpoint, a run's folder or a folder of folds."""
         files = [file for path in paths for file in checkpoints_in(Path(path).expanduser())]
         self.members: list[Classifier] = []
+        self.device = prediction_device()  # One for all members, as they are given the same batches.
         for saved in map(read_checkpoint, files):
-            member = Classifier(saved, trusted[0] if len(files) == len(trusted) == 1 else _arch_for(saved, trusted))
+            arch = trusted[0] if len(files) == len(trusted) == 1 else _arch_for(saved, trusted)
+            member = Classifier(saved, arch, self.device)
             first = self.members[0] if self.members else member
             if (member.classes, member.multi_label) != (first.classes, first.multi_label):
                 raise UserError(f"{files[0]} and {saved.file} are not for the same classes. Leave one of them out.")

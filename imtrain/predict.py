@@ -13,14 +13,16 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from imtrain.classifier import Classifier
+from imtrain.classifier import FREE_THE_GPU, Classifier
 from imtrain.data.sources.loose import images_below
 from imtrain.data.sources.split import Split
 from imtrain.ensemble import Ensemble
 from imtrain.results import predictions
+from imtrain.results.overwriting import PREDICTIONS, check_output, note_output
 from imtrain.results.predictions import Cells, Form
 from imtrain.results.scores import THRESHOLD
 from imtrain.results.submissions import Sample, read_sample
+from imtrain.system.devices import explaining_out_of_memory, on_device
 from imtrain.system.errors import UserError, exit_now, run_command
 from imtrain.system.files import atomic_write, csv_text
 
@@ -54,9 +56,6 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         ),
         "--like needs the one folder of the test images as PATH.": (
             args.like and not (len(args.paths) == 1 and os.path.isdir(args.paths[0]))
-        ),
-        "--output would overwrite the sample. Choose another file.": (
-            args.like and args.output and args.like.resolve() == args.output.resolve()
         ),
     }
     for message in filter(mistakes.get, mistakes):
@@ -95,18 +94,21 @@ def table(args: argparse.Namespace, failures: dict[str, str]) -> Iterator[Cells]
     images = sample.images if sample else images_below(args.paths)
     ids = sample.ids if sample else _bare_ids(images) if args.ids else images.names
     model = Ensemble([args.checkpoint, *args.ensemble], args.arch)
-    form = _form(args, model, sample)
-    yield [[sample.header[0] if sample else "id" if args.ids else "path", *form.header]]
-
     compute = Classifier.embeddings if args.embeddings else Classifier.probabilities
-    for indices, rows, unreadable in model.answers(images, compute, args.mirror):
-        failures |= unreadable
-        if len(indices):
-            yield [[ids[index], *cells] for index, cells in zip(indices, form.cells(rows), strict=True)]
+    with on_device(model.device), explaining_out_of_memory(FREE_THE_GPU):
+        form = _form(args, model, sample)
+        yield [[sample.header[0] if sample else "id" if args.ids else "path", *form.header]]
+        for indices, rows, unreadable in model.answers(images, compute, args.mirror):
+            failures |= unreadable
+            if len(indices):
+                yield [[ids[index], *cells] for index, cells in zip(indices, form.cells(rows), strict=True)]
 
 
 def main(argv: list[str]) -> None:
     args = parse_arguments(argv)
+    if args.output:
+        inputs = {"--like": [args.like], "PATH": args.paths, "CHECKPOINT": [args.checkpoint, *args.ensemble]}
+        check_output(args.output, PREDICTIONS, inputs)
     failures: dict[str, str] = {}
     with atomic_write(args.output) if args.output else contextlib.nullcontext(sys.stdout.buffer) as output:
         for rows in table(args, failures):
@@ -114,6 +116,8 @@ def main(argv: list[str]) -> None:
                 output.write(csv_text(rows, keeps_ids=bool(args.like)).encode(errors="surrogateescape"))
             except BrokenPipeError:  # The reader, such as `head`, has gone.
                 exit_now(1)
+    if args.output:
+        note_output(args.output)
     for path, reason in failures.items():
         print(f"Cannot read {path}: {reason}", file=sys.stderr)
     if failures:

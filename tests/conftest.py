@@ -33,7 +33,21 @@ def data(tmp_path_factory):
 def base(data):
     """A run of a few updates in fp32, with random crops and flips."""
     sizes = ["--input_image_size", 16, "--crop", "resized", "--batch_size", 12, "--epochs", 1]
-    return ["--data_dir", data, "--arch", NET, *sizes, "--lr", 0.05, "--precision", "fp32", "--workers_per_gpu", 1]
+    return [
+        "--data_dir",
+        data,
+        "--arch",
+        NET,
+        *sizes,
+        "--optimizer",
+        "sgd",
+        "--lr",
+        0.05,
+        "--precision",
+        "fp32",
+        "--workers_per_gpu",
+        1,
+    ]
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import imagecodecs
@@ -123,6 +124,12 @@ class Started:
 
 def train(folder, *args, status=0, **settings):
     return Started(folder, *args, **settings).finish(status)
+
+
+def in_new_process(function, *args, **kwargs):
+    """For a test that changes the state of its process, or looks at it."""
+    with ProcessPoolExecutor(1, SERVER) as pool:
+        return pool.submit(function, *args, **kwargs).result()
 
 
 def tool(name, *args, status=0):

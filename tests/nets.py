@@ -65,6 +65,8 @@ class Net(nn.Module):
             logits.register_hook(lambda gradient: gradient * torch.inf)
         if "stop_in_backward" in actions:
             logits.register_hook(lambda gradient: os.kill(os.getpid(), signal.SIGTERM))
+        if "infinite" in actions:  # In the first class, so that a plain argmax would be right for some images.
+            logits = logits + torch.tensor([torch.inf, 0, 0])
         is_trained = self.batches["train"] or not self.head.weight.requires_grad  # Or it is the average.
         is_worse = "worse" in actions or ("worse_if_trained" in actions and is_trained)
         return logits.flip(1) if is_worse else logits
@@ -137,3 +139,15 @@ class Hungry(Net):
 class OwnStages(Net):
     def extract_stage_features_and_logit(self, images, target_downsample_ratio):
         return [self.first(images)[:, :target_downsample_ratio]], self(images)
+
+
+class MixesDevices(Net):
+    """A usual mistake: in training, it makes a tensor without saying that it belongs on the images' device."""
+
+    def __init__(self, num_classes, device):
+        super().__init__(num_classes)
+        self.device = device
+
+    def forward(self, images):
+        logits = super().forward(images)
+        return logits + torch.zeros(logits.shape, device=self.device) if self.training else logits

@@ -6,11 +6,10 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-import torch
-
 from imtrain.cluster.interface import Cluster
 from imtrain.cluster.launchers import choose_backend, detect_launch
 from imtrain.cluster.torch_backend import TorchCluster
+from imtrain.system.devices import on_device
 from imtrain.system.errors import DataFailure, Stopped, UserError
 
 # Gloo has no class for this error. The first wait to run out gets the first text, and any other the second.
@@ -32,8 +31,6 @@ def _connect(flags: ClusterFlags) -> Cluster:
     backend = choose_backend(flags.dist_mode, launch)
     if flags.gpu is not None and launch.size > 1 and launch.launcher != "--world-size":
         raise UserError(f"--gpu is for one process. Under {launch.launcher}, choose GPUs with CUDA_VISIBLE_DEVICES.")
-    if flags.dist_mode == "single" and not torch.cuda.is_available():
-        raise UserError("--dist_mode single trains on one GPU, and torch sees none. Use --dist_mode cpu.")
     cluster = Cluster()
     if backend == "horovod":
         from imtrain.cluster.horovod_backend import HorovodCluster
@@ -42,6 +39,8 @@ def _connect(flags: ClusterFlags) -> Cluster:
     elif backend != "single":
         cluster = TorchCluster(backend, launch, flags.dist_timeout)
     cluster.settle(flags.gpu, cpu_only=flags.dist_mode == "cpu")
+    if flags.dist_mode == "single" and cluster.device.type != "cuda":
+        raise UserError("--dist_mode single trains on one GPU, and torch sees none. Use --dist_mode cpu.")
     return cluster
 
 
@@ -58,7 +57,8 @@ def connected(flags: ClusterFlags, owns_process: bool) -> Iterator[Cluster]:
             atexit.register(world.close)
 
     try:
-        yield world
+        with on_device(world.device):
+            yield world
     except (Stopped, DataFailure):
         part()
         raise

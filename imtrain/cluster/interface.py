@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from imtrain.cluster.launchers import is_under_torchrun
 from imtrain.cluster.sending import receive_value, send_value
 from imtrain.cluster.waiting import Stopwatch
+from imtrain.system import linux
+from imtrain.system.devices import CPU, UnusableGpuError, choose_device
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import choose_device, core_share
+from imtrain.system.hardware import core_share, is_forked_child
 
 T = TypeVar("T")
-CPU = torch.device("cpu")
 
 
 class Node(NamedTuple):
@@ -144,16 +145,20 @@ class Cluster:
     def settle(self, gpu: int | None, cpu_only: bool = False) -> None:
         """Share out the node's cores and GPUs between its ranks."""
         name = socket.gethostname()
-        everyone = self.gather((name, os.sched_getaffinity(0)))
+        everyone = self.gather((name, linux.usable_cores()))
         neighbours = [rank for rank, (host, _) in enumerate(everyone) if host == name]
         if gpu is None and self.size > 1 and torch.cuda.is_available():
             gpu = neighbours.index(self.rank) % torch.cuda.device_count()
         cores = core_share([everyone[rank][1] for rank in neighbours])
-        self.node = Node(name, len(neighbours), cores, CPU if cpu_only else choose_device(gpu))
+        try:
+            self.node = Node(name, len(neighbours), cores, CPU if cpu_only else choose_device(gpu))
+        except UnusableGpuError as error:
+            how = "add --dist_mode cpu" if self.size == 1 else "set CUDA_VISIBLE_DEVICES='' (alone: --dist_mode cpu)"
+            raise UserError(f"{error} To use the CPU, {how}.") from error
         threads = os.environ.get("OMP_NUM_THREADS")
         # torchrun sets OMP_NUM_THREADS=1 where the user has set nothing.
         is_torchruns_choice = threads == "1" and is_under_torchrun() and len(neighbours) > 1
-        if threads is None or is_torchruns_choice:
+        if (threads is None or is_torchruns_choice) and not is_forked_child():
             torch.set_num_threads(cores)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from imtrain.models.probing import output_classes, watching
+from imtrain.models.probing import TOO_LARGE, ModelInputError, output_classes, watching
+from imtrain.system.devices import explaining_out_of_memory
 from imtrain.system.errors import UserError, some_of
 from imtrain.system.sizes import Size
 
@@ -45,12 +46,12 @@ def _with_plain_layout(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
 
 def _count_outputs(model: nn.Module, size: Size, role: str) -> int:
     try:
-        return output_classes(model, size)
-    except UserError:
+        return output_classes(model, size, role)
+    except ModelInputError:
         # Code that calls .view on a feature map needs the plain layout, and then for its input too.
         model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         model.register_forward_pre_hook(_with_plain_layout)
-        outputs = output_classes(model, size)
+        outputs = output_classes(model, size, role)
         log.info(
             "The %s fails in the channels_last layout, so it runs in the plain one, which is slower. "
             "The usual cause is .view on a feature map, where .reshape would do.",
@@ -61,7 +62,8 @@ def _count_outputs(model: nn.Module, size: Size, role: str) -> int:
 
 def place_model(model: nn.Module, device: torch.device, sizes: Iterable[Size], role: str = "model") -> int:
     """Move the model, in channels_last if it can take that, and try it at each size. Returns its number of outputs."""
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    with explaining_out_of_memory(TOO_LARGE.format(role=role)):
+        model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     names = {layer: name for name, layer in model.named_modules() if _is_plain_3x3(layer)}
     small: dict[str, nn.Module] = {}
 

@@ -2,9 +2,13 @@
 
 import dataclasses
 import os
+from functools import partial
 
 from imtrain.cluster.interface import Cluster
+from imtrain.data.sources.flags import PLACE_FLAGS
 from imtrain.options.parsed import Options
+from imtrain.results import run_folder
+from imtrain.results.overwriting import check_run_files
 from imtrain.results.run_folder import RESULT, RunFolder, fold_name
 from imtrain.system.errors import UserError
 
@@ -37,6 +41,8 @@ def assign_runs(opt: Options, top_dir: str, world: Cluster, cluster: Cluster) ->
     else:
         folder = os.path.join(top_dir, f"rank{rank}") if opt.independent_training else top_dir
         runs = [_aside_unless_training(opt.replaced(save_dir=folder), cluster)]
+    for run in runs:
+        cluster.on_main(partial(check_nothing_is_lost, run))
     return [Assignment(run, top_dir, opt.seed + rank) for run in runs]
 
 
@@ -50,6 +56,31 @@ def _check_top_folder(opt: Options) -> None:
         raise UserError(
             f"{top.path} holds another kind of run, whose results would be lost. Choose another --save_dir."
         )
+    if trains_all_folds(opt):
+        check_run_files([top / name for name in (RESULT, run_folder.REPORT, run_folder.OUT_OF_FOLD)], _inputs(opt))
+
+
+def _inputs(opt: Options) -> dict[str, list[str | None]]:
+    """Without --resume, as replacing its own checkpoints is what a resumed run is for."""
+    names = ("data_dir", *PLACE_FLAGS, "classes", "load_parameters_from", "teacher_load_parameters_from")
+    return {f"--{name}": [getattr(opt, name)] for name in names}
+
+
+def check_nothing_is_lost(opt: Options) -> None:
+    """Refuse a folder in which the run would replace or delete a file of the user's."""
+    folder = opt.record(RunFolder)
+    names = [run_folder.UNREADABLE]
+    if opt.dataloader_testing:
+        names += [run_folder.BATCH_PICTURE]
+    else:
+        names += [RESULT, run_folder.REPORT, run_folder.SPLIT, run_folder.LEFT_OUT]
+        names += [] if folder.holds_config(opt.config_file) else [run_folder.OPTIONS]
+    if not (opt.dataloader_testing or opt.evaluate_only):
+        names += [run_folder.HISTORY, run_folder.DONE, *(file.name for file in folder.checkpoints())]
+        names += [run_folder.OUT_OF_FOLD, run_folder.DOUBTED] if opt.num_cv_folds else []
+    # A resume reads these before it writes, and says more about one that is damaged.
+    read_first = [run_folder.BEST, run_folder.LATEST] if opt.auto_resume else [run_folder.BEST]
+    check_run_files([folder / name for name in names], _inputs(opt), read_first)
 
 
 def _aside_unless_training(opt: Options, cluster: Cluster) -> Options:

@@ -1,6 +1,7 @@
 """The sampler and the data pipeline that a plan calls for."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,9 +20,10 @@ from imtrain.data.pipeline.views import Views
 from imtrain.options.plan import Plan
 from imtrain.results.run_folder import UNREADABLE
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import job_memory
-from imtrain.system.limits import mappable_bytes
+from imtrain.system.hardware import job_memory, mappable_bytes
 from imtrain.system.sizes import RESIZE_STAGES, Size
+
+log = logging.getLogger("imtrain")
 
 
 def build_sampler(plan: Plan) -> TrainingSampler:
@@ -54,7 +56,13 @@ def _open_cache(plan: Plan, train: Views, val: Views) -> ImageCache | None:
         )
     if room <= 0:
         return None
-    train.cache = val.cache = ImageCache(images, room // cluster.node.ranks, cluster)
+    try:
+        train.cache = val.cache = ImageCache(images, room // cluster.node.ranks, cluster)
+    except OSError as error:
+        if opt.cache == "on":
+            raise UserError(f"this system gives no shared memory for --cache on ({error}). Drop the flag.") from error
+        log.warning("This system gives no shared memory for the cache (%s), so each epoch decodes its images.", error)
+        return None
     val.first_in_cache = len(train.split)
     return train.cache
 

@@ -16,13 +16,14 @@ from imtrain.models.building import Built
 from imtrain.models.stages import find_stages, head_gives_the_logits
 from imtrain.options.parsed import Options
 from imtrain.results.checkpoint import Checkpoint
+from imtrain.system.errors import UserError
 from imtrain.system.sizes import Size
 
 RECIPE_OPTIONS = (
     *("optimizer", "lr", "head_lr_scale", "weight_decay", "batch_size", "epochs", "warmup", "val_freq"),
     *("freeze", "zero_head", "crop_scale", "input_image_crop", "label_smoothing", "label_smoothing_eps"),
 )
-SGD_FLAGS = ("lr", "lr_per_256", "momentum", "nesterov")  # Without --optimizer, these have always meant SGD.
+LOWEST_SGD_LR = 0.01  # AdamW would wreck most models at a learning rate from here on.
 TUNED_BATCH, TUNED_IMAGES = 32, 1000
 # By the number of training images: several updates in an epoch, and large batches only where they leave hundreds.
 BATCHES = ((100, 8), (200, 16), (20_000, 32), (100_000, 64), (math.inf, 128))
@@ -55,27 +56,44 @@ def kept_from(resumed: Checkpoint, opt: Options) -> dict[str, Any]:
     return _open(opt, {name: resumed.options[name] for name in RECIPE_OPTIONS if name in resumed.options})
 
 
-def _may_choose_adamw(opt: Options) -> bool:
-    return not set(SGD_FLAGS) & set(opt.given) and not (opt.apex and opt.apex_opt_level == "O3")
+def _adamw_unless_given(opt: Options) -> dict[str, Any]:
+    """No other flag changes the optimizer. One that makes sense only for SGD is refused."""
+    if "optimizer" in opt.given:
+        return {"weight_decay": 0.01} if opt.optimizer == "adamw" else {}
+    for_sgd = [
+        f"--{name}" for name in ("momentum", "nesterov") if name in opt.given and getattr(opt, name) is not False
+    ]
+    for_sgd += ["--apex_opt_level O3"] if opt.apex and opt.apex_opt_level == "O3" else []
+    if for_sgd:
+        raise UserError(f"{for_sgd[0]} is for SGD, and this run would use AdamW. Add --optimizer sgd, or drop it.")
+    for name in "lr", "lr_per_256":
+        if name in opt.given and getattr(opt, name) >= LOWEST_SGD_LR:
+            raise UserError(
+                f"--{name} {getattr(opt, name):g} looks like a learning rate for SGD, and this run would use AdamW. "
+                "Say which you mean: add --optimizer sgd or --optimizer adamw."
+            )
+    return {"optimizer": "adamw", "weight_decay": 0.01}
+
+
+def check_optimizer(opt: Options, resumed: Checkpoint | None) -> None:
+    """Before the data is read."""
+    if not resumed and not opt.evaluate_only and (opt.recipe == "finetune" or opt.multi_label):
+        _adamw_unless_given(opt)
 
 
 def chosen_for_tags(opt: Options, resumed: Checkpoint | None) -> dict[str, Any]:
     """From scratch. The loss is a mean over the classes, whose small gradients leave SGD's default rate far too low."""
-    values = {"optimizer": "adamw", "lr": TAG_RATE, "weight_decay": 0.01}
     if not opt.multi_label or opt.evaluate_only:
         return {}
     if resumed:
-        return _open(opt, {name: resumed.options[name] for name in values})
-    return _open(opt, values) if _may_choose_adamw(opt) and "optimizer" not in opt.given else {}
+        return _open(opt, {name: resumed.options[name] for name in ("optimizer", "lr", "weight_decay")})
+    adamw = _adamw_unless_given(opt)
+    return _open(opt, adamw | {"lr": TAG_RATE}) if adamw else {}
 
 
 def chosen_for_data(opt: Options, data: Data, crop: str, ranks: int) -> dict[str, Any]:
     images, val_images, classes = len(data.train), len(data.val), len(data.classes)
-    values: dict[str, Any] = {}
-    if _may_choose_adamw(opt):
-        values["optimizer"] = "adamw"
-    if "adamw" == (opt.optimizer if "optimizer" in opt.given else values.get("optimizer")):
-        values["weight_decay"] = 0.01
+    values = _adamw_unless_given(opt)
     batch = next(batch for most_images, batch in BATCHES if images < most_images)
     values["batch_size"] = max(batch, MIN_BATCH_PER_RANK * ranks)
 
@@ -115,10 +133,10 @@ def chosen_for_layers(opt: Options, built: Built, images: int) -> dict[str, Any]
 
 def chosen_for_rates(opt: Options, built: Built, images: int, batch: int) -> dict[str, Any]:
     """Once the layers are frozen and the batch is final. Other optimizers keep their own default rates."""
-    if "lr" in opt.given or "lr_per_256" in opt.given or opt.optimizer not in ("sgd", "adam", "adamw"):
+    if opt.optimizer not in ("sgd", "adam", "adamw"):
         return {}
     if opt.optimizer == "sgd":
-        return {"lr": _rounded(SGD_RATE * batch / TUNED_BATCH)}
+        return _open(opt, {"lr": _rounded(SGD_RATE * batch / TUNED_BATCH)})
     _, stages, head = find_stages(built.model, opt.num_classes)
     weights = [built.model.get_parameter(name) for stage in stages for name in stage]
     matrices = [weight.detach().float() for weight in weights if weight.requires_grad and weight.ndim > 1]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from imtrain.models.model_files import names_python_file
-from imtrain.options.config import read_config
+from imtrain.options.config import KEYWORD_OPTIONS, read_config
 from imtrain.options.other_scripts import counterpart
 from imtrain.options.parsed import Options
 from imtrain.options.values import absolute_places
@@ -93,12 +93,12 @@ class Parser(argparse.ArgumentParser):
             leftovers, any(names_python_file(arch or "") for arch in (found.arch, found.teacher_arch))
         )
         values: dict[str, Any] = vars(found) | {"model_argv": leftovers}
-        for name in ("model_kwargs", "opt_kwargs"):
+        for name in KEYWORD_OPTIONS:
             values[name] = dict(values[name] or [])
         for name in ("mean", "std"):
             if len(values[name]) == 1:
                 values[name] = values[name] * 3
         values |= absolute_places(values, values["data_dir"])
-        del values["config"]
+        config_file = values.pop("config")
         given = tuple(name for name in self._given_in(argv) if name != "config")
-        return Options(values, ("model_argv", *given) if leftovers else given)
+        return Options(values, ("model_argv", *given) if leftovers else given, (), config_file)

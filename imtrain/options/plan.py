@@ -5,6 +5,7 @@ Training, evaluation and the loader test all start with `make_plan`.
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -27,11 +28,15 @@ from imtrain.options.past import check_same_images, past_of
 from imtrain.options.start import Start, inherit
 from imtrain.results.checkpoint import FORMAT_VERSION, Checkpoint, Description
 from imtrain.results.resuming import check_resume
-from imtrain.results.run_folder import RunFolder
+from imtrain.results.run_folder import OPTIONS, RunFolder
 from imtrain.results.scores import headline, score_table
 from imtrain.results.validation import MAX_PROBABILITIES, MAX_TAG_PROBABILITIES, keeps_probabilities
 from imtrain.system.errors import UserError
-from imtrain.training.precision import Precision, choose_precision
+from imtrain.system.files import write_text
+from imtrain.system.hardware import worker_count
+from imtrain.training.precision import Precision, choose_precision, without_emulation
+
+log = logging.getLogger("imtrain")
 
 MAX_AUTO_BATCH, MIN_AUTO_UPDATES = 1024, 8  # Beyond these, a batch that fits no longer trains well.
 
@@ -66,8 +71,7 @@ class Plan:
 
     @property
     def workers(self) -> int:
-        asked, cores = self.opt.workers_per_gpu, self.cluster.node.cores
-        return cores if asked is None else min(asked, cores)
+        return worker_count(self.cluster.node.cores, self.opt.workers_per_gpu)
 
     def settled(self) -> dict[str, Any]:
         """`opt` and the facts that are no flags: for options.yaml, the checkpoint and a model file's `opt`."""
@@ -87,8 +91,12 @@ class Plan:
     def chosen_values(self) -> dict[str, Any]:
         return {name: getattr(self.opt, name) for name in fine_tuning.RECIPE_OPTIONS if name in self.chosen}
 
-    def yaml(self) -> str:
-        return options_yaml(self.settled(), self.opt.given)
+    def write_options(self) -> None:
+        file = self.folder / OPTIONS
+        if self.folder.holds_config(self.opt.config_file):
+            log.info("%s is this run's --config, so it is left as it is.", file)
+        else:
+            write_text(file, options_yaml(self.settled(), self.opt.given))
 
     def describe(self) -> Description:
         return Description(
@@ -106,7 +114,10 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     opt = opt.replaced(recipe="finetune" if fine_tuning.fine_tunes(opt, start.resumed) else "scratch")
     if not opt.dataloader_testing:
         check_arch(opt.arch)
+    fine_tuning.check_optimizer(opt, start.resumed)
     preprocessing = plan_preprocessing(opt)
+    if "precision" not in opt.given:  # An evaluation inherits it from a run that may have had other hardware.
+        opt = opt.replaced(precision=without_emulation(opt.precision, cluster.device))
     apex_level = opt.apex_opt_level if opt.apex else None
     precision = Precision(choose_precision(opt.precision, opt.fp16, apex_level, cluster.device), cluster.device)
     data = _with_outputs(opt, _read_data(opt, start))
@@ -124,6 +135,8 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     elif opt.recipe == "finetune":
         chosen = fine_tuning.chosen_for_data(opt, data, preprocessing.crop, cluster.size)
     opt = opt.replaced(**chosen)
+    if start.other_fold and (theirs := start.other_fold.options["optimizer"]) != opt.optimizer:
+        raise UserError(f"{start.other_fold.file} was trained with {theirs}. Give all folds --optimizer {theirs}.")
     preprocessing = dataclasses.replace(
         preprocessing, input_image_crop=opt.input_image_crop, pixel_range=list(pixel_range) if pixel_range else None
     )

@@ -86,4 +86,4 @@ def apply_rules(opt: Options, defaults: Mapping[str, Any], clashes: Sequence[Cla
         for name in filter(ruling.is_changed, need.flags):
             if not need.is_met(ruling.values):
                 raise FlagError(f"--{name} needs {need.wording}.")
-    return Options(vars(ruling.values), tuple(filter(ruling.stands, opt.given)), tuple(ruling.notes))
+    return Options(vars(ruling.values), tuple(filter(ruling.stands, opt.given)), tuple(ruling.notes), opt.config_file)

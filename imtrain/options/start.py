@@ -17,6 +17,7 @@ from imtrain.results.checkpoint import Checkpoint, Export, WeightsFile, read_wei
 from imtrain.results.folds import latest_other_fold
 from imtrain.results.run_folder import RunFolder
 from imtrain.system.errors import UserError
+from imtrain.training.teacher import about_teacher, teacher_preprocessing
 
 DEFAULT_ARCH = "resnet18"
 
@@ -61,7 +62,8 @@ def read_start(opt: Options, cluster: Cluster) -> Start:
     elif weights:
         start = Start(*read_weights(weights))
     teachers = _weights_file(opt.teacher_load_parameters_from, opt.teacher_pretrained, opt.teacher_arch)
-    teacher = read_weights(teachers) if teachers else None
+    with about_teacher():
+        teacher = read_weights(teachers) if teachers else None
     other_fold = cluster.on_main(lambda: latest_other_fold(folder, vars(opt)))
     return dataclasses.replace(start, teacher=teacher, other_fold=other_fold)
 
@@ -103,6 +105,8 @@ def inherit(opt: Options, start: Start) -> Options:
         inherited.pop("num_classes", None)  # The data decides, and the head follows.
         if not start.resumes:
             inherited.pop("pixel_range", None)  # Other files may be saved in another way.
+        if own := teacher_preprocessing(opt.teacher_arch, opt.teacher_pretrained, start.teacher):
+            inherited["teacher_input_image_size"] = own["input_image_size"]
     return opt.filled_from(inherited).replaced(arch=arch)
 
 

@@ -2,8 +2,6 @@
 
 import logging
 
-from torch import nn
-
 from imtrain.cluster.launchers import may_be_restarted
 from imtrain.data.pipeline.ranges import describe_range
 from imtrain.data.sources.separating import conflicting_labels
@@ -11,7 +9,8 @@ from imtrain.data.sources.split_names import SPLIT_WORDS
 from imtrain.options.fine_tuning import as_flags
 from imtrain.options.plan import Plan
 from imtrain.results.run_folder import LEFT_OUT, LOG
-from imtrain.system.hardware import device_name
+from imtrain.system.devices import device_name
+from imtrain.training.objective import Objective
 
 log = logging.getLogger("imtrain")
 
@@ -43,12 +42,14 @@ def _name_conflicts(plan: Plan) -> None:
         log.log(logging.WARNING if number < CONFLICTS_SHOWN else logging.DEBUG, "  %s", " = ".join(files))
 
 
-def log_training(plan: Plan, model: nn.Module) -> None:
-    opt, batching = plan.opt, plan.batching
+def log_training(plan: Plan, objective: Objective) -> None:
+    opt, batching, model = plan.opt, plan.batching, objective.model
     weights = sum(weight.numel() for weight in model.parameters())
     frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
     of_them = f" ({frozen / 1e6:.2f} M frozen)" if frozen else ""
     log.info("Model: %s, %.2f M weights%s, %s px", opt.arch, weights / 1e6, of_them, plan.preprocessing.size)
+    if objective.distillation:
+        log.info("Teacher: %s", objective.distillation.teacher.describe())
     if plan.chosen:
         purpose = "fine-tuning" if opt.recipe == "finetune" else "several labels"
         log.info("Chosen for %s: %s", purpose, as_flags(plan.chosen_values()))

@@ -72,11 +72,16 @@ def key_value(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals or not key.isidentifier():
         raise argparse.ArgumentTypeError(f"give KEY=VALUE, not {text!r}")
+    # As a string, "false" would be true.
+    return key, literal(value.capitalize() if value.lower() in ("true", "false", "none") else value)
+
+
+def literal(text: str) -> Any:
+    """The Python value that the text spells, or else the text."""
     try:
-        # As a string, "false" would be true.
-        return key, ast.literal_eval(value.capitalize() if value.lower() in ("true", "false", "none") else value)
-    except (ValueError, SyntaxError):
-        return key, value
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
 
 
 count, index = number(int, 1), number(int, 0)

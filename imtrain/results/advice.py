@@ -39,8 +39,17 @@ def after_stop(place: str, top_dir: str, resumes_by_itself: bool) -> None:
     log.warning("Stopped and saved at %s. To go on, run it again%s.", place, how)
 
 
+def on_divergence(validation: Validation) -> str:
+    return (
+        f"outputs are not finite for {validation.non_finite:,} of the {validation.count:,} validation images, which "
+        "count as wrong. Train with a lower learning rate (--lr), with --warmup, or with --precision fp32."
+    )
+
+
 def findings(validation: Validation, is_balanced: bool) -> list[str]:
     """What the headline score hides, and what to try. `is_balanced` is whether training gave classes equal weight."""
+    if validation.non_finite:
+        return [f"The model's {on_divergence(validation)}"]
     outputs, scores, classes = validation.outputs, validation.scores, validation.split.classes
     by_class = class_scores(outputs, len(classes))
     never = [classes[label] for label in np.flatnonzero((by_class.images > 0) & np.isnan(by_class.precision))]

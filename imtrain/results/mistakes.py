@@ -66,7 +66,7 @@ def firmest_mistakes(validation: Validation, classes: list[str]) -> list[Mistake
         index = found.indices[n]
         return Mistake(float(firmness[n]), split.name(index), label, verdict, classes[guess], _thumbnail(split, index))
 
-    wrong = np.flatnonzero(is_wrong)
+    wrong = np.flatnonzero(is_wrong & np.isfinite(found.loss))
     return list(map(mistake, wrong[np.argsort(-firmness[wrong], kind="stable")][:MISTAKES]))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from imtrain.results.mistakes import MISTAKES, Mistake, doubts, firmest_mistakes, mistake_cards
 from imtrain.results.pages import figures, page, table
 from imtrain.results.run_folder import DOUBTED, OUT_OF_FOLD, REPORT, RunFolder
-from imtrain.results.scores import Outputs, format_score
+from imtrain.results.scores import NO_PREDICTION, Outputs, format_score
 from imtrain.results.split_files import paths_below
 from imtrain.results.validation import Validation
 from imtrain.system.files import atomic_write, csv_text, write_text
@@ -43,7 +43,10 @@ def _rows(validation: Validation, fold: int, data_dir: str | None) -> Iterator[l
     ]
     columns = (paths_below(scored, data_dir), scored.label_texts(), found.predicted, doubts(found), found.probabilities)
     for path, label, guess, doubt, probabilities in zip(*columns, strict=True):
-        predicted = classes[guess] if isinstance(found, Outputs) else "|".join(itertools.compress(classes, guess))
+        if isinstance(found, Outputs):
+            predicted = "" if guess == NO_PREDICTION else classes[guess]
+        else:
+            predicted = "|".join(itertools.compress(classes, guess))
         yield [path, label, fold, predicted, *np.append(doubt, probabilities).astype(float).round(6).tolist()]
 
 

@@ -18,6 +18,7 @@ from imtrain.results.out_of_fold import write_fold_predictions
 from imtrain.results.pages import figures, page, table
 from imtrain.results.run_folder import REPORT, RESULT, RunFolder
 from imtrain.results.scores import (
+    NO_PREDICTION,
     SCORES,
     AnyOutputs,
     Outputs,
@@ -56,7 +57,10 @@ def _confusions(found: Outputs, classes: list[str], shown: np.ndarray) -> str:
     count_of = {(label, guess): count for (label, guess), count in zip(pairs.tolist(), counts.tolist(), strict=True)}
     images = np.bincount(found.labels, minlength=len(classes))
     if len(shown) > MATRIX_CLASSES:
-        wrong = sorted(((label, guess) for label, guess in count_of if label != guess), key=lambda p: -count_of[p])
+        wrong = sorted(
+            ((label, guess) for label, guess in count_of if guess not in (label, NO_PREDICTION)),
+            key=lambda p: -count_of[p],
+        )
         rows = [(classes[a], classes[b], count_of[a, b], images[a]) for a, b in wrong[:CONFUSED_PAIRS]]
         return f"<h2>Most confused pairs</h2>{table(('True class', 'Taken for', 'Images', 'Out of'), rows, 2)}"
     lines = ["<thead><tr><td></td>" + "".join(f"<th>{escape(classes[c])}</th>" for c in shown) + "</thead>"]
@@ -129,7 +133,7 @@ def _render(title: str, ending: Ending, findings: list[str], options: Mapping[st
         left_out = [name for name in SCORES if name not in telling_scores(len(classes), split.multi_label)]
         sections += ["<h2>Curves</h2>", draw_charts(ending.history, ending.best_epoch, left_out)]
     if isinstance(found, Outputs):
-        shown = np.union1d(found.labels, found.predicted)
+        shown = np.union1d(found.labels, found.predicted[found.predicted != NO_PREDICTION])
         sections += [_per_class(found, classes, shown), _confusions(found, classes, shown)]
     else:
         sections.append(_per_class(found, classes, np.flatnonzero((found.labels | found.predicted).any(0))))

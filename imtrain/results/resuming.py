@@ -11,6 +11,7 @@ from imtrain.results.checkpoint import Checkpoint, Description
 from imtrain.results.run_folder import LATEST, RunFolder
 from imtrain.results.scores import headline
 from imtrain.system.errors import UserError
+from imtrain.system.files import with_lists
 
 log = logging.getLogger("imtrain")
 
@@ -26,10 +27,10 @@ FIXED = (
     *("freeze", "layer_decay", "multi_label"),
     *("num_cv_folds", "cv_id", "val_fraction"),  # The model would be validated on images that it has trained on.
 )
-# These follow from the machine, the ranks and the data, unless they are given.
+# These follow from the machine, the ranks, the data and the teacher, unless they are given.
 WORKED_OUT = frozenset(
     "backend ranks images micro_batch effective_batch batch_size batch_size_per_gpu lr target_lr precision "
-    "pixel_range".split()
+    "pixel_range teacher_input_image_size".split()
 )
 
 
@@ -38,11 +39,11 @@ def essential(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _comparable(name: str, value: Any) -> Any:
-    """A model file may have moved with its checkout."""
+    """A model file may have moved with its checkout, and a config file may give a tuple as a list."""
     if name.endswith("arch") and value and names_python_file(value):
         file, attribute = split_reference(value)
         return f"{file.name}:{attribute}"
-    return value
+    return with_lists(value)
 
 
 def changed_options(before: Mapping[str, Any], now: Mapping[str, Any], given: Collection[str] = ()) -> dict[str, str]:

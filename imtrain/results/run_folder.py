@@ -21,6 +21,7 @@ OPTIONS, LOG, HISTORY, CURVES = "options.yaml", "train.log", "log.csv", "tensorb
 RESULT, REPORT, UNREADABLE, DONE = "result.json", "report.html", "unreadable.txt", "train.done"
 SPLIT, LEFT_OUT = "split.csv", "left_out.csv"
 OUT_OF_FOLD, DOUBTED = "out_of_fold.csv", "doubted.json"
+BATCH_PICTURE = "batch.png"
 
 
 def fold_name(fold: int) -> str:
@@ -86,6 +87,10 @@ class RunFolder:
 
     def holds_folds(self) -> bool:
         return any(self.path.glob(f"fold[0-9]*/{LOG}")) or any(self.path.glob("fold[0-9]*/*.pth"))
+
+    def holds_config(self, config_file: str | None) -> bool:
+        """Whether --config names this folder's options.yaml."""
+        return bool(config_file) and Path(str(config_file)).resolve() == (self / OPTIONS).resolve()
 
     def aside_from_training(self, name: str) -> Path:
         """Where to write without touching the files of a training run or the summary of folds."""

@@ -8,6 +8,7 @@ import numpy as np
 
 Scores = dict[str, float]
 THRESHOLD = 0.5  # With --multi_label, a class is predicted where its probability is above this.
+NO_PREDICTION = -1
 
 
 class Outputs(NamedTuple):
@@ -16,6 +17,7 @@ class Outputs(NamedTuple):
     indices: np.ndarray
     labels: np.ndarray
     predicted: np.ndarray
+    """NO_PREDICTION where the outputs were not finite."""
     confidence: np.ndarray
     """The probability of the predicted class."""
     loss: np.ndarray
@@ -58,7 +60,7 @@ def class_scores(outputs: AnyOutputs, classes: int = 0) -> ClassScores:
     else:
         classes = max(classes, labels.max() + 1, predicted.max() + 1)
         images = np.bincount(labels, minlength=classes)
-        guesses = np.bincount(predicted, minlength=classes)
+        guesses = np.bincount(predicted[predicted != NO_PREDICTION], minlength=classes)
         hits = np.bincount(labels[labels == predicted], minlength=classes)
     with np.errstate(invalid="ignore"):
         return ClassScores(images, hits / guesses, hits / images, 2 * hits / (images + guesses))
@@ -144,12 +146,17 @@ def compute_scores(outputs: AnyOutputs) -> Scores:
     return {name: round(float(score(outputs)), 8) for name, score in table.items()}
 
 
+def has_diverged(scores: Mapping[str, float]) -> bool:
+    """Whether the model's outputs for some image were not finite."""
+    return not math.isfinite(scores.get("loss", 0))
+
+
 def merit(scores: Mapping[str, float], best_metric: str) -> tuple[float, float]:
     """What chooses best.pth and stops early. More is better, and a tie goes to the lower loss."""
 
     def signed(name: str) -> float:
         value = scores.get(name, math.nan)
-        return -math.inf if math.isnan(value) else -value if name == "loss" else value
+        return -math.inf if math.isnan(value) or has_diverged(scores) else -value if name == "loss" else value
 
     return signed(best_metric), signed("loss")
 

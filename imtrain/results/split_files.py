@@ -10,6 +10,7 @@ from imtrain.data.sources.datasets import MAX_GIVEN_IMAGES
 from imtrain.data.sources.split import Split
 from imtrain.results.run_folder import LEFT_OUT, SPLIT, RunFolder
 from imtrain.system.files import write_columns
+from imtrain.system.hardware import worker_count
 
 LONG_FILE_ROWS = 20_000
 
@@ -51,7 +52,7 @@ def writing_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> 
         write_split_files(folder, data, data_dir)
         yield
         return
-    with contextlib.closing(WorkerPool(lambda _: write_split_files(folder, data, data_dir), 1)) as pool:
+    with contextlib.closing(WorkerPool(lambda _: write_split_files(folder, data, data_dir), worker_count(1))) as pool:
         ticket = pool.submit(None)
         try:
             yield

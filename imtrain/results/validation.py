@@ -13,6 +13,7 @@ from imtrain.cluster.interface import Cluster, concat_all_gather
 from imtrain.data.pipeline.mixing import as_rows
 from imtrain.data.sources.split import Split
 from imtrain.results.scores import (
+    NO_PREDICTION,
     AnyOutputs,
     Outputs,
     Scores,
@@ -63,7 +64,8 @@ class OutputTable:
         else:
             loss = F.cross_entropy(logits.double(), labels, reduction="none")
             top1, top5 = self.accuracy(logits, labels, (1, 5), per_image=True)
-            figures = [labels, logits.argmax(1), probabilities.amax(1), loss, top1, top5]
+            predicted = logits.argmax(1).where(loss.isfinite(), NO_PREDICTION)
+            figures = [labels, predicted, probabilities.amax(1), loss, top1, top5]
         place = slice(self.count, self.count + len(labels))
         self.figures[place] = torch.stack([column.double() for column in figures], 1)
         self.probabilities[place] = probabilities[:, : self.probabilities.shape[1]]
@@ -103,6 +105,11 @@ class Validation:
     @property
     def skipped(self) -> int:
         return len(self.split) - self.count
+
+    @property
+    def non_finite(self) -> int:
+        """For how many images the model's outputs were infinite or NaN."""
+        return int((~np.isfinite(self.outputs.loss)).sum())
 
     @property
     def scored_on(self) -> str:

@@ -20,6 +20,7 @@ from imtrain.system.locks import UNSUPPORTED, Taken, locked
 from imtrain.system.retrying import Patience
 
 PARTIAL_SUFFIX, LOCK = ".partial", ".lock"
+OWN_PREFIX = "." + "[0-9a-f]" * 8  # A glob pattern for how the names of `atomic_write`'s partial files begin.
 ABANDONED_SECONDS = 3600  # A partial file that is older was left by a kill.
 FORMULA_STARTS = tuple("=+-@\t\r")
 ID = re.compile(r"[\w.-]+")
@@ -57,7 +58,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(
         f".{secrets.token_hex(4)}.{path.name}{PARTIAL_SUFFIX}"
     )  # Its own, in case another writes too.
-    for leftover in path.parent.glob(f".*.{glob.escape(path.name)}{PARTIAL_SUFFIX}"):
+    for leftover in path.parent.glob(f"{OWN_PREFIX}.{glob.escape(path.name)}{PARTIAL_SUFFIX}"):
         with contextlib.suppress(OSError):
             if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
                 leftover.unlink()
@@ -93,6 +94,13 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
 def strict_json(values: dict[str, Any]) -> dict[str, Any]:
     """With None for each number that is not finite, which JSON cannot hold."""
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in values.items()}
+
+
+def with_lists(value: Any) -> Any:
+    """With a list in place of each tuple, as the value would come back from JSON or plain YAML."""
+    if isinstance(value, dict):
+        return {key: with_lists(item) for key, item in value.items()}
+    return list(map(with_lists, value)) if isinstance(value, list | tuple) else value
 
 
 def _inert(cell: object) -> object:
@@ -144,7 +152,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
                 held.enter_context(locked(folder / LOCK, waits=False))
         except Taken as error:
             raise UserError(f"{folder} is in use by a live process. Wait for it, or choose another folder.") from error
-        for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # Of a process that was killed while it wrote.
+        for leftover in folder.glob(f"{OWN_PREFIX}.*{PARTIAL_SUFFIX}"):  # Of a process that was killed while it wrote.
             if leftover.is_file():
                 leftover.unlink()
         yield

@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import psutil
 
+from imtrain.system import linux
 from imtrain.system.errors import exit_now
 
-UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
+UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 BEAT_SECONDS, SILENT_SECONDS, POLL_SECONDS = 1.0, 20.0, 0.1
 
 
@@ -35,8 +36,8 @@ class _Owner(NamedTuple):
 
     @classmethod
     def now(cls) -> "_Owner":
-        machine, container = Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/pid").st_ino
-        return cls(machine.strip(), container, os.getpid(), psutil.Process().create_time(), secrets.token_hex(8))
+        started = psutil.Process().create_time()
+        return cls(linux.machine_id(), linux.pid_namespace(), os.getpid(), started, secrets.token_hex(8))
 
     def is_running_here(self) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -100,7 +101,7 @@ def _leased(file: Path, waits: bool, has_lock: bool) -> Iterator[None]:
     def beat() -> None:
         with contextlib.suppress(OSError):  # The disk may be full, or away for a moment.
             os.pwrite(descriptor, json.dumps(owner._replace(beat=secrets.token_hex(8))).encode(), 0)
-            os.fdatasync(descriptor)
+            os.fsync(descriptor)
 
     def is_lost() -> bool:
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -128,7 +129,7 @@ def _leased(file: Path, waits: bool, has_lock: bool) -> Iterator[None]:
 @contextlib.contextmanager
 def locked(file: Path, waits: bool) -> Iterator[None]:
     """A lock that `waits` only saves work. Any other guards a run, and so holds between machines in every case."""
-    with open(file, "w") as lock, contextlib.ExitStack() as lease:
+    with open(file, "a") as lock, contextlib.ExitStack() as lease:
         has_lock = True
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)

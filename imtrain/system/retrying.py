@@ -13,15 +13,15 @@ T = TypeVar("T")
 OUTAGE_SECONDS = 30.0
 MISSING_FILE_SECONDS = 2.0  # A file that is missing from a folder that is there has most likely been deleted.
 REST = 50  # After waiting in vain, do not wait again for this many times as long.
+# By name, as not every system has all of them.
 PASSING = frozenset(
-    getattr(errno, name)
-    for name in "ENOENT EIO ESTALE EAGAIN EBUSY ETIMEDOUT ENOTCONN ECONNABORTED ECONNRESET EHOSTDOWN EHOSTUNREACH "
+    "ENOENT EIO ESTALE EAGAIN EBUSY ETIMEDOUT ENOTCONN ECONNABORTED ECONNRESET EHOSTDOWN EHOSTUNREACH "
     "ENETDOWN ENETUNREACH ENODEV EREMOTEIO EMFILE ENFILE".split()
 )
 
 
 def may_pass(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in PASSING
+    return isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in PASSING
 
 
 class Patience:

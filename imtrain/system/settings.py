@@ -1,20 +1,22 @@
 """The process-wide settings that a run changes, and how to put them back for a program that goes on."""
 
 import contextlib
-import ctypes
 import logging
 import os
-import platform
 import random
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-# glibc's names for the settings of `mallopt`.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
+from imtrain.system import linux
+from imtrain.system.errors import UserError
+from imtrain.system.hardware import is_forked_child
+
 # What a run sets for torch.distributed, Horovod and cuBLAS.
 VARIABLE_PREFIXES = ("MASTER_", "GLOO_", "HOROVOD_", "CUBLAS_")
+_TRAINING = threading.Lock()
 
 
 def seed_libraries(seed: int) -> None:
@@ -35,37 +37,15 @@ def use_deterministic_kernels() -> None:
     torch.use_deterministic_algorithms(True)
 
 
-def keep_small_buffers() -> None:
-    """As glibc ends up in a program that frees tensors. Each decoded image then reuses the last one's memory."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 65536)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(M_TRIM_THRESHOLD, 64 * 2**20)
-
-
-@contextlib.contextmanager
-def keeping_freed_memory(device: torch.device) -> Iterator[None]:
-    """By default glibc returns each large tensor to the system, and the next step pays for every page again."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_MAX, 0)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    try:
-        yield
-    finally:
-        keep_small_buffers()  # glibc cannot be asked for the settings that it had.
-        libc.malloc_trim(0)
+def keeping_freed_memory(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return linux.keeping_large_buffers() if device.type == "cpu" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def restored_generators() -> Iterator[None]:
     """Leave the global random generators as they were."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    # Asking a GPU that the program has not used would take memory on it.
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # This must not start CUDA.
     try:
         with torch.random.fork_rng(gpus):
             yield
@@ -98,15 +78,41 @@ def _restore_handlers(logger: logging.Logger, handlers: list[logging.Handler]) -
 
 
 @contextlib.contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Compute as in a new process, whichever of torch's modes the caller is in."""
+    with torch.inference_mode(False), contextlib.ExitStack() as modes:
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(device_type, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            modes.enter_context(torch.device("cpu"))
+        if (dtype := torch.get_default_dtype()) != torch.float32:
+            modes.callback(torch.set_default_dtype, dtype)
+            torch.set_default_dtype(torch.float32)
+        if is_forked_child():  # OpenMP would wait for ever for threads that only the parent has.
+            modes.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        yield
+
+
+@contextlib.contextmanager
+def only_run_in_process() -> Iterator[None]:
+    """Two runs would share the random generators, the log and the lock on a folder."""
+    if not _TRAINING.acquire(blocking=False):
+        raise UserError("imtrain.train() is already running in this process. Give each run a process of its own.")
+    try:
+        yield
+    finally:
+        _TRAINING.release()
+
+
+@contextlib.contextmanager
 def restored_settings() -> Iterator[None]:
     """Let a run change what it likes, and afterwards give the caller's program its own settings back."""
     logger = logging.getLogger("imtrain")
-    with contextlib.ExitStack() as undo, restored_generators(), torch.enable_grad():
+    with contextlib.ExitStack() as undo, restored_generators():
         undo.callback(_restore_variables, dict(os.environ))
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        if torch.cuda.is_initialized():
-            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
         undo.callback(_restore_determinism, *_determinism())
         undo.callback(logger.setLevel, logger.level)
         undo.callback(setattr, logger, "propagate", logger.propagate)

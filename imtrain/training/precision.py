@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from imtrain.models.layers import is_norm_layer
-from imtrain.system.hardware import has_native_bf16
+from imtrain.system.devices import has_native_bf16
 
 APEX_LEVELS = {"O0": "fp32", "O1": "fp16", "O2": "O2", "O3": "O3"}
 AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "O2": torch.float16}
@@ -22,9 +23,12 @@ def choose_precision(precision: str, fp16: bool, apex_level: str | None, device:
         return APEX_LEVELS[apex_level]
     if fp16:
         return "fp16"
-    if precision == "auto":
-        return "bf16" if has_native_bf16(device) else "fp32"
-    return precision
+    return without_emulation("bf16", device) if precision == "auto" else precision
+
+
+def without_emulation(name: str, device: torch.device) -> str:
+    """fp32 in place of bf16 on hardware that would have to emulate it, which takes many times as long."""
+    return "fp32" if name == "bf16" and not has_native_bf16(device) else name
 
 
 def over_fp32_weights(name: str) -> str:
@@ -46,10 +50,14 @@ class Precision:
         self.is_fp16 = name in FP16_KINDS
         self.input_type = torch.float16 if name in ("O2", "O3") else torch.float32
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
         if self.name not in AUTOCAST_TYPES:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, AUTOCAST_TYPES[self.name])
+            yield
+            return
+        with torch.autocast(self.device.type, AUTOCAST_TYPES[self.name]):
+            yield
+        torch.clear_autocast_cache()  # Inside a caller's autocast, torch would keep this step's weights for the next.
 
     def convert(self, model: nn.Module) -> dict[Tensor, Tensor]:
         """Cast the model's weights in place. Returns the fp32 master of each trained weight that needs one."""
@@ -65,9 +73,10 @@ class Precision:
         return masters
 
     def logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        """An evaluation forward pass, in fp32 at the end."""
+        """An evaluation forward pass, in fp32 at the end. A row with an infinity is all NaN, so it names no class."""
         with torch.no_grad(), self.autocast():
-            return model(images.to(self.input_type)).float()
+            logits = model(images.to(self.input_type)).float()
+        return logits.where(logits.isfinite().all(1, keepdim=True), torch.nan)
 
 
 class LossScale:

@@ -7,7 +7,7 @@ from typing import Any
 from imtrain.cluster.interface import Cluster
 from imtrain.cluster.waiting import Pace
 from imtrain.data.pipeline.loader import Loader
-from imtrain.results.scores import Scores, merit
+from imtrain.results.scores import Scores, has_diverged, merit
 
 
 @dataclasses.dataclass
@@ -39,7 +39,8 @@ class Progress:
 
     def note_scores(self, scores: Scores, scored_on: str, best_metric: str) -> bool:
         """Returns whether this epoch is the best so far, on the images `scored_on`."""
-        is_best = not self.best_scores or merit(scores, best_metric) > merit(self.best_scores, best_metric)
+        is_better = not self.best_scores or merit(scores, best_metric) > merit(self.best_scores, best_metric)
+        is_best = is_better and not has_diverged(scores)
         if is_best:
             self.best_scores, self.best_epoch = scores, self.epoch
         self.best_scored_on = scored_on

@@ -1,7 +1,8 @@
 """A frozen model that sees the student's images, at its own size and in its own normalisation."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,25 @@ class _Loaded(NamedTuple):
     std: list[float]
 
 
+@contextlib.contextmanager
+def about_teacher() -> Iterator[None]:
+    """The code that reads and builds models does not know whose they are."""
+    try:
+        yield
+    except UserError as error:
+        if str(error).startswith(("the teacher", "cannot use the teacher")):
+            raise
+        raise UserError(f"cannot use the teacher: {error}") from error
+
+
+def teacher_preprocessing(arch: str | None, pretrained: bool, file: WeightsFile | None) -> dict[str, Any] | None:
+    """What the teacher's weights were trained with, by flag name. None for bare weights, which do not tell."""
+    if described := file and (file.checkpoint or file.export):
+        return dataclasses.asdict(described.preprocessing)
+    with about_teacher():
+        return published_settings(arch) if arch and (pretrained or names_weights(arch)) else None
+
+
 def resized(maps: Tensor, size: tuple[int, ...]) -> Tensor:
     if maps.shape[2:] == size:
         return maps
@@ -57,11 +77,14 @@ class Teacher:
         sizes: list[Size],
         device: torch.device,
     ) -> None:
-        """`sizes` are the student's. The teacher has them too, unless it is given a size of its own."""
-        model, own_mean, own_std = _load(flags, file, student)
-        self.model = model.requires_grad_(False)
+        """`sizes` are the student's. The teacher has them too, unless its own is known or given."""
         self.size = Size.of(flags.teacher_input_image_size) if flags.teacher_input_image_size else None
-        outputs = place_model(model, device, [self.size] if self.size else sizes, "teacher")
+        with about_teacher():
+            model, own_mean, own_std = _load(flags, file, student)
+            outputs = place_model(model, device, [self.size] if self.size else sizes, "teacher")
+        self.model = model.requires_grad_(False)
+        self.name = file.checkpoint.trusted_arch(flags.teacher_arch) if file and file.checkpoint else flags.teacher_arch
+        self.file = file.weights.file if file else None
         _check_class_count(outputs, flags, student)
         self.tap: FeatureTap | None = None
 
@@ -71,6 +94,10 @@ class Teacher:
         # Together these turn the student's normalisation into the teacher's.
         self.scale = per_channel(student.preprocessing.std) / per_channel(own_std)
         self.shift = (per_channel(student.preprocessing.mean) - per_channel(own_mean)) / per_channel(own_std)
+
+    def describe(self) -> str:
+        size = f"{self.size} px" if self.size else "the student's size, as its weights do not record their own"
+        return f"{self.name} with {self.file or 'its published weights'}, at {size}"
 
     @torch.no_grad()
     def __call__(self, images: Tensor, student_size: Size) -> tuple[list[Tensor], Tensor]:
@@ -82,12 +109,9 @@ class Teacher:
 def _load(flags: TeacherFlags, file: WeightsFile | None, student: Description) -> _Loaded:
     arch, classes = flags.teacher_arch, len(student.classes)
     # Bare weights do not tell their normalisation, so they are taken to have the student's.
-    known: Mapping[str, Any] = dataclasses.asdict(student.preprocessing)
+    known = teacher_preprocessing(arch, flags.teacher_pretrained, file) or dataclasses.asdict(student.preprocessing)
     if described := file and (file.checkpoint or file.export):
         _check_classes(described, flags, student)
-        known = dataclasses.asdict(described.preprocessing)
-    elif arch and (flags.teacher_pretrained or names_weights(arch)):
-        known = published_settings(arch)
     if file and file.checkpoint:
         return _Loaded(file.checkpoint.build_model(arch, "--teacher_arch"), known["mean"], known["std"])
     if arch is None:

@@ -27,7 +27,7 @@ from helpers import (
 )
 
 from imtrain.cluster.launchers import choose_backend, detect_launch, first_host
-from imtrain.system import limits, locks
+from imtrain.system import hardware, linux, locks
 from imtrain.system.errors import UserError
 from imtrain.system.files import lock_folder
 
@@ -175,12 +175,12 @@ def test_a_rank_that_never_comes_is_named(base, out):
 def test_limits_are_found_above_the_processs_own_cgroup(tmp_path, monkeypatch, own, files):
     for name, text in files.items():
         put_text(tmp_path / name, text)
-    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
-    monkeypatch.setattr(limits, "OWN_CGROUPS", put_text(tmp_path / "own", own))
-    assert (limits.memory_limits(), limits.core_limits()) == ([(4096, 3396)], [1.5])
+    monkeypatch.setattr(linux, "CGROUPS", tmp_path)
+    monkeypatch.setattr(linux, "PROC", put_text(tmp_path / "proc/self/cgroup", own).parents[1])
+    assert (hardware.memory_limits(), linux.cgroup_core_limits()) == ([(4096, 3396)], [1.5])
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "3")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
-    assert limits.memory_limits() == [(4096, 3396), (6 * 2**20,) * 2]
+    assert hardware.memory_limits() == [(4096, 3396), (6 * 2**20,) * 2]
 
 
 def test_without_locks_ranks_start_together_and_a_live_run_keeps_its_folder(base, tmp_path, out):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors
 import torch
-from helpers import NET, difference, launch, make_images, refusal, tool, train
+from helpers import NET, difference, events, launch, make_images, refusal, tool, train
 from nets import Net
 
 HOSTILE = {"<b>&x": (200, 60, 60), "=1+1": (150, 60, 90), "plain": (120, 90, 90)}
@@ -72,8 +72,8 @@ def test_predictions_give_the_reported_scores_and_names_stay_text(hard, tmp_path
 def test_many_classes_get_confused_pairs_and_a_failed_report_costs_nothing(base, tmp_path, out):
     data = make_images(tmp_path / "data", 2, classes={f"c{n}": (9 * n, 0, 0) for n in range(25)})
     assert "Most confused pairs" in (train(out, *base, "--data_dir", data).folder / "report.html").read_text()
-    (tmp_path / "blocked/report.html").mkdir(parents=True)
-    run = train(tmp_path / "blocked", *base)
+    block = events("train:1:shell=BLOCK:0") | {"BLOCK": f"mkdir {tmp_path}/blocked/report.html"}
+    run = train(tmp_path / "blocked", *base, env=block)
     assert "report could not be made" in run.output and run.weights and (run.folder / "train.done").exists()
 
 

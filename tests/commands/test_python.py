@@ -5,20 +5,22 @@ import csv
 import io
 import json
 import logging
+import multiprocessing
 import os
 import random
 import signal
 import sys
 import threading
 import types
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import matplotlib
 import numpy as np
 import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import NET, Finished, difference, execute, free_port, tool, torchvision_batch, train
+from helpers import NET, Finished, difference, execute, free_port, in_new_process, tool, torchvision_batch, train
 from nets import Net
 from PIL import Image
 
@@ -28,7 +30,15 @@ import imtrain
 @pytest.fixture
 def keywords(data):
     sizes = {"input_image_size": 16, "crop": "resized", "batch_size": 12, "epochs": 1}
-    return {"data_dir": data, "arch": NET, "lr": 0.05, "precision": "fp32", "workers_per_gpu": 1, **sizes}
+    return {
+        "data_dir": data,
+        "arch": NET,
+        "optimizer": "sgd",
+        "lr": 0.05,
+        "precision": "fp32",
+        "workers_per_gpu": 1,
+        **sizes,
+    }
 
 
 def test_a_call_is_the_command_and_a_second_call_works(base, keywords, tmp_path):
@@ -50,6 +60,8 @@ def test_evaluation_and_folds_return_their_result_files(keywords, trained, tmp_p
 
 def process_state():
     logger, process = logging.getLogger("imtrain"), psutil.Process()
+    # matplotlib keeps the fonts that it has used open, for any program.
+    open_files, fonts = sorted(file.path for file in process.open_files()), matplotlib.get_data_path()
     return {
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)],
         "generators": (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
@@ -59,21 +71,118 @@ def process_state():
         "pillow": Image.MAX_IMAGE_PIXELS,
         "variables": {name: value for name, value in os.environ.items() if not name.startswith("TORCHINDUCTOR")},
         "modules": [sys.modules.get(name) for name in ("train", "utils", "global_utils")],
-        "left over": (process.children(), sorted(file.path for file in process.open_files())),
+        "left over": (process.children(), [path for path in open_files if not path.startswith(fonts)]),
         "threads": [thread.name for thread in threading.enumerate() if not thread.daemon],
     }
 
 
-@pytest.mark.parametrize("more", [{}, {"deterministic": True}, {"lr": 1e38, "wd": 1e9}])
-def test_the_process_is_left_as_it_was(keywords, out, monkeypatch, more):
-    monkeypatch.setitem(sys.modules, "utils", types.ModuleType("the user's own"))
-    monkeypatch.delenv("OMP_NUM_THREADS")
+def check_that_the_process_is_left_as_it_was(keywords, out, fails):
+    sys.modules["utils"] = types.ModuleType("the user's own")
+    del os.environ["OMP_NUM_THREADS"]
     with torch.no_grad():
         before = process_state()
-        with pytest.raises(imtrain.UserError) if "lr" in more else contextlib.nullcontext():
-            imtrain.train(**keywords | more, save_dir=out)
+        with pytest.raises(imtrain.UserError) if fails else contextlib.nullcontext():
+            imtrain.train(**keywords, save_dir=out)
             imtrain.load(out / "best.pth", NET).predict([Image.new("RGB", (9, 9))] * 40)
         assert process_state() == before and before["pillow"]
+
+
+@pytest.mark.parametrize("more", [{}, {"deterministic": True}, {"lr": 1e38, "wd": 1e9}])
+def test_the_process_is_left_as_it_was(keywords, out, more):
+    in_new_process(check_that_the_process_is_left_as_it_was, keywords | more, out, "lr" in more)
+
+
+def train_and_predict(keywords, out):
+    result = imtrain.train(**keywords, save_dir=out)
+    model, files = imtrain.load(out, NET), sorted(keywords["data_dir"].glob("*/*/*"))
+    return result, model.predict(files).tolist(), model.embed(files[0]).tolist()
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def modes():
+    return (
+        torch.is_autocast_enabled("cpu"),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_callers_modes_change_nothing_and_stay(keywords, tmp_path, precision):
+    keywords |= {"precision": precision, "epochs": 2, "mixup": True, "ema": True}
+    wanted = train_and_predict(keywords, tmp_path / "plain")
+    callers = [torch.autocast("cpu"), torch.autocast("cpu", enabled=False), torch.inference_mode()]
+    for number, mode in enumerate([*callers, default_dtype(torch.float64), torch.device("meta")]):
+        with mode:
+            before = modes()
+            assert train_and_predict(keywords, tmp_path / str(number)) == wanted and modes() == before
+
+
+class Calls(torch.utils.data.Dataset):
+    def __init__(self, *arguments):
+        self.arguments = arguments
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return train_and_predict(*self.arguments)
+
+
+def call_in_workers(keywords, folder):
+    """After this process has used OpenMP's threads, which a forked child then waits for in vain."""
+    del os.environ["OMP_NUM_THREADS"]
+    torch.set_num_threads(2)
+    torch.ones(1000, 1000).exp().sum()
+    fork = multiprocessing.get_context("fork")
+    with fork.Pool(1) as pool:
+        in_pool = pool.apply_async(train_and_predict, (keywords, folder / "pool")).get(100)
+    calls = Calls(keywords, folder / "loader")
+    [[in_loader]] = torch.utils.data.DataLoader(
+        calls, num_workers=1, collate_fn=list, multiprocessing_context=fork, timeout=100
+    )
+    with ProcessPoolExecutor(1, fork) as executor:
+        return in_pool, in_loader, executor.submit(train_and_predict, keywords, folder / "executor").result(100)
+
+
+def test_calls_work_in_the_workers_of_a_pool_and_a_data_loader(keywords, tmp_path):
+    keywords |= {"epochs": 2}
+    wanted = train_and_predict(keywords, tmp_path / "plain")
+    assert in_new_process(call_in_workers, keywords, tmp_path) == (wanted,) * 3
+
+
+def test_a_second_run_in_another_thread_is_refused_and_the_first_is_unharmed(base, keywords, tmp_path, monkeypatch):
+    os.mkfifo(gate := tmp_path / "gate")
+    monkeypatch.setenv("TEST_EVENTS", "train:2:shell=WAIT:0")
+    monkeypatch.setenv("WAIT", f"cat {gate}")
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(imtrain.train, **keywords, save_dir=tmp_path / "first")
+        with open(gate, "w"), pytest.raises(imtrain.UserError, match="already running"):
+            imtrain.train(**keywords, save_dir=tmp_path / "second")
+    assert first.result() == train(tmp_path / "alone", *base, env={"TEST_EVENTS": ""}).result
+    assert not (tmp_path / "second").exists()
+
+
+def test_threads_that_share_a_model_get_their_own_embeddings(trained, data):
+    model, files = imtrain.load(trained.folder, NET), [data / "val/red/0.jpg", data / "val/blue/0.jpg"]
+    wanted, both_are_in_the_model = [model.embed(file) for file in files], threading.Barrier(2, timeout=100)
+
+    def wait_for_the_other_thread(*_):
+        both_are_in_the_model.wait()
+
+    model.module.register_forward_pre_hook(wait_for_the_other_thread)
+    model.module.register_forward_hook(wait_for_the_other_thread)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(torch.equal, pool.map(model.embed, files), wanted))
 
 
 @pytest.mark.parametrize(

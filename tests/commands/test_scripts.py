@@ -25,7 +25,7 @@ def test_each_experiment_script_trains_a_model_that_earns_its_score(name, traine
     data = make_images(tmp_path / "data/train", 5, classes={"n01443537": (0, 0, 0), "n01494475": (255, 0, 0)}).parent
     make_images(data / "val", 2, seed=1, classes={"n01443537": (0, 0, 0), "n01494475": (255, 0, 0)})
     flags = ["--data_dir", data, "--input_image_size", 32, "--val_image_size", 32, "--batch_size", 4, "--epochs", 1]
-    flags += ["--warmup", 0.5]
+    flags += ["--warmup", 0.5, "--lr", 0.001]  # A recipe's own would diverge on four images.
     if name.startswith(("cifar", "demo")):
         flags = ["--dataset", "folder", *flags]
     if name.startswith("distill"):

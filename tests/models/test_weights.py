@@ -152,6 +152,7 @@ def test_a_tagged_name_brings_its_preprocessing_and_timms_resampling(base, tmp_p
         "bicubic",
         0.95,
     )
+    flags += ["--teacher_input_image_size", "32x64"]
     losses = [
         train(
             tmp_path / str(n), *flags, "--teacher_arch", f"timm:{name}", "--teacher_load_parameters_from", weights

@@ -37,10 +37,13 @@ def test_the_printed_flags_give_the_same_run_without_the_recipe(start, tmp_path)
 @pytest.mark.parametrize(
     ("flags", "wanted"),
     [
-        ("--lr 0.01", {"optimizer": "sgd", "lr": 0.01, "weight_decay": 4e-5, "head_lr_scale": 1}),
-        ("--lr_per_256 0.32 --batch_size_per_gpu 16", {"optimizer": "sgd", "lr": 0.02, "batch_size": 16}),
+        ("--optimizer sgd --lr 0.01", {"optimizer": "sgd", "lr": 0.01, "weight_decay": 4e-5, "head_lr_scale": 1}),
+        (
+            "--optimizer sgd --lr_per_256 0.32 --batch_size_per_gpu 16",
+            {"optimizer": "sgd", "lr": 0.02, "batch_size": 16},
+        ),
         ("--optimizer lamb --freeze 0 --no_label_smoothing", {"lr": 5e-3, "freeze": "0", "label_smoothing": False}),
-        ("--optimizer adamw --lr 0.002 --wd 0.5", {"lr": 0.002, "weight_decay": 0.5, "head_lr_scale": 1}),
+        ("--optimizer adamw --lr 0.02 --wd 0.5", {"optimizer": "adamw", "lr": 0.02, "weight_decay": 0.5}),
         ("--input_image_crop 0.9 --early_stop 1", {"input_image_crop": 0.9, "val_freq": 1, "warmup": 0.1}),
         ("--recipe scratch", {"optimizer": "sgd", "lr": 0.1, "batch_size": 256, "crop_scale": [0.08, 1]}),
     ],
@@ -48,6 +51,40 @@ def test_the_printed_flags_give_the_same_run_without_the_recipe(start, tmp_path)
 def test_a_given_flag_wins_and_keeps_its_meaning(start, out, flags, wanted):
     options = train(out, *start, "--epochs", 1, *flags.split()).options
     assert {name: options[name] for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        ("--lr 0.0017", {"lr": 0.0017}),
+        ("--lr_per_256 0.0064", {"lr_per_256": 0.0064, "lr": 0.0002}),
+        ("--optimizer adamw", {}),
+        ("--wd 0.5", {"weight_decay": 0.5}),
+    ],
+)
+def test_a_flag_changes_only_its_own_value(start, tmp_path, flags, changes):
+    def options(name, *more):
+        found = train(tmp_path / name, *start, "--epochs", 1, *more).checkpoint()["options"]
+        return {name: value for name, value in found.items() if name not in ("save_dir", "top_dir")}
+
+    without = options("without")
+    assert options("with", *flags.split()) == without | changes and without["head_lr_scale"] > 1
+
+
+@pytest.mark.parametrize(
+    "flags", ["--lr 0.01", "--lr_per_256 0.1", "--momentum 0.8", "--nesterov", "--apex --apex_opt_level O3"]
+)
+def test_a_flag_that_is_plainly_for_sgd_asks_for_the_optimizer_before_the_data_is_read(start, out, flags):
+    assert "--optimizer sgd" in refusal(out, *start, *flags.split(), "--data_dir", out.with_name("none"))
+
+
+def test_a_run_that_began_with_sgd_resumes_with_it_and_its_other_folds_must_too(start, out):
+    flags = [*start, "--lr", 0.005, "--auto_resume", "--epochs", 1]
+    train(out / "one", *flags, "--optimizer", "sgd")
+    assert train(out / "one", *flags, "--lr", 0.05, "--epochs", 2).options["optimizer"] == "sgd"
+    flags += ["--num_cv_folds", 2, "--num_job_splits", 2]
+    train(out / "folds", *flags, "--optimizer", "sgd", "--job_id", 0)
+    assert "--optimizer sgd" in refusal(out / "folds", *flags, "--job_id", 1)
 
 
 def test_the_rate_follows_the_size_of_the_weights(start, tmp_path):

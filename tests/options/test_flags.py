@@ -3,11 +3,12 @@
 import copy
 import random
 import re
+import shutil
 import sys
 
 import pytest
 import yaml
-from helpers import ROOT, execute
+from helpers import ROOT, execute, put_text, train
 
 from global_utils import (
     CLASHES,
@@ -163,14 +164,34 @@ def test_the_command_line_overrides_a_config_file(tmp_path):
     assert (opt.mixup, opt.no_hflip, opt.lr, opt.batch_size_per_gpu, opt.lr_stage_list) == (False, False, *[None] * 3)
 
 
+def test_a_config_files_keyword_values_are_read_as_on_the_command_line(tmp_path):
+    lines = ["opt_kwargs: {eps: 1e-6, betas: [9e-1, 0.95]}", "image_column: 1e3", "model_kwargs:"]
+    lines += ["  depths: 2,2,6,2", "  size: (3, 4)", "  text: '1e-6'", "  pool: none"]
+    opt = parse(f"--config {put_text(tmp_path / 'c.yaml', *lines)}")
+    assert opt.opt_kwargs == {"eps": 1e-6, "betas": [0.9, 0.95]} and opt.image_column == "1e3"
+    assert opt.model_kwargs == {"depths": (2, 2, 6, 2), "size": (3, 4), "text": "1e-6", "pool": "none"}
+
+
+def test_a_run_with_keyword_options_resumes_from_its_options_yaml_and_from_lists(base, tmp_path, out):
+    config = put_text(tmp_path / "c.yaml", "opt_kwargs: {eps: 1e-6}")
+    flags = [*base, "--config", config, "--optimizer", "adamw", "--arch", "timm:test_resnet"]
+    assert train(out, *flags, "--model_kwargs", "layers=1,1,2,1").checkpoint()["options"]["opt_kwargs"] == {"eps": 1e-6}
+    again = ["--config", shutil.copy(out / "options.yaml", tmp_path), "--auto_resume"]
+    assert "already finished" in train(out, *again).output
+    assert train(out, *again, "--epochs", 2).checkpoint()["architecture"]["model_kwargs"] == {"layers": (1, 1, 2, 1)}
+    assert train(out, *again, "--epochs", 3, "--model_kwargs", "layers=[1,1,2,1]").column("epoch") == [0, 1, 2]
+
+
 def test_random_options_survive_options_yaml(tmp_path):
     rng = random.Random(0)
     pool = ["--epochs 7", "--mixup --mixup_alpha 1e-3", "--mean 0.5", "--lr 3e-5", "--cache on", "--rand_augment 9"]
     pool += ["--model_kwargs a=false b=x c=(1,2) d=1e-3", "--arch m.py:N --own 3", "--no_hflip", "--data_dir é:#"]
     pool += ["--lr_mode step --lr_stage_list 3", "--apex --apex_loss_scale 128", "--input_image_size 224"]
+    pool += ["--model_kwargs depths=2,2,6,2 dims=[1,(2,3)] one=(1,) e='1e-6' f='1,2' g={'a':(1,2)} h=none i='(x'"]
+    pool += ["--opt_kwargs betas=0.9,0.95 eps=1e-6 big=1e20", "--image_column 1e3", "--label_column 2,3"]
     for _ in range(40):
         opt = parse(" ".join(rng.sample(pool, rng.randrange(len(pool)))))
         (tmp_path / "o.yaml").write_text(options_yaml(vars(opt), opt.given))
         again = parse(f"--config {tmp_path}/o.yaml")
-        assert yaml.safe_dump(vars(again)) == yaml.safe_dump(vars(opt))
+        assert vars(again) == vars(opt) and yaml.safe_load((tmp_path / "o.yaml").read_text())["epochs"] == opt.epochs
         assert set(again.given) == set(opt.given)

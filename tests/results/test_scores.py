@@ -14,6 +14,8 @@ from helpers import (
     launch,
     make_images,
     needs_shared,
+    refusal,
+    rows_of,
     torchvision_batch,
     train,
 )
@@ -109,6 +111,36 @@ def test_the_interval_is_wilsons():
 def test_a_tie_goes_to_the_lower_loss_and_nan_never_wins(trained):
     assert trained.column("val_top1").count(100) > 1 and trained.result["best_epoch"] == 3
     assert merit({"auc": float("nan"), "loss": 0}, "auc") < merit({"auc": 0, "loss": 9}, "auc")
+
+
+@pytest.mark.parametrize("fault", ["infinite", "nan"])
+@pytest.mark.parametrize("more", [[], ["--multi_label"], ["--num_cv_folds", 3, "--cv_id", 0]])
+def test_outputs_that_are_not_finite_are_never_right_or_best(base, out, fault, more):
+    flags = [*base, "--batch_size", 45, "--epochs", 3, *more]
+    run = train(out, *flags, env=events(f"eval:1:{fault}:0", f"eval:3:{fault}:0"))
+    assert run.result["best_epoch"] == 1 and run.checkpoint("best.pth")["epoch"] == 2 and run.result["loss"] is None
+    metrics_at_the_end = [
+        run.result.get(name) for name in ("top1", "top5", "balanced_top1", "macro_f1", "micro_f1", "map", "auc")
+    ]
+    assert set(metrics_at_the_end) == {0, None} and "not finite" in run.output
+    if "--cv_id" in more:
+        assert {row["predicted"] for row in rows_of(out / "out_of_fold.csv")} == {""}
+
+
+def test_a_run_without_one_finite_epoch_fails_and_its_model_predicts_nothing(base, data, tmp_path, out):
+    always = events("eval:*:infinite:0")
+    assert "learning rate" in refusal(out, *base, "--epochs", 2, env=always)
+    assert not any((out / name).exists() for name in ("best.pth", "train.done", "result.json"))
+    flags = [out / "latest.pth", data / "val", "--arch", NET, "--output", tmp_path / "p.csv"]
+    assert "not finite" in refusal(None, *flags, module="imtrain.predict", env=always)
+    assert not (tmp_path / "p.csv").exists()
+
+
+def test_only_the_images_with_outputs_that_are_not_finite_count_as_wrong(trained, out):
+    flags = ["--evaluate_only", "--load_parameters_from", trained.folder / "best.pth", "--arch", NET, "--batch_size", 7]
+    run = train(out, *flags, env=events("eval:1:infinite:0"))  # The first class has seven images.
+    assert [run.result[name] for name in ("top1", "top5", "balanced_top1")] == pytest.approx([200 / 3] * 3)
+    assert "not finite for 7 of the 21" in (out / "report.html").read_text()
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import pytest
@@ -5,10 +6,10 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import MODELS, NET, difference, inputs_seen, launch, refusal, train
-from nets import Net
+from helpers import MODELS, NET, difference, inputs_seen, launch, put_text, refusal, tool, train
+from nets import Memoriser, Net
 
-from global_utils import parse_cmd_options
+from global_utils import largest_loaded_size, loaded_size, parse_cmd_options, training_size
 from imtrain.models.features import FeatureTap
 from imtrain.results.checkpoint import read_checkpoint, read_weights
 from imtrain.system.sizes import Size
@@ -81,6 +82,62 @@ def test_a_run_logs_each_term_trains_the_projections_and_saves_only_the_student(
     assert loss == pytest.approx(label + 0.5 * logit + 2 * feature) and batches[0].shape[-1] == 16
     first, last = (run.checkpoint(f"checkpoint_000{epoch}.pth")["training"]["objective"] for epoch in (1, 2))
     assert not torch.equal(first[PROJECTION], last[PROJECTION]) and run.weights.keys() == Net(3).state_dict().keys()
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "export"])
+def test_a_teacher_runs_at_the_size_that_its_file_records(base, trained, tmp_path, kind):
+    file = trained.folder / "best.pth"
+    if kind == "export":
+        tool("export", file, file := tmp_path / "teacher.safetensors")
+    flags = [*base, "--input_image_size", 8, "--teacher_arch", NET, "--teacher_load_parameters_from", file]
+    run, batches = inputs_seen(tmp_path / "own", *flags, phase="eval")
+    assert batches[3].shape[2:] == (16, 16)  # The teacher's fourth batch. Validation has only two.
+    assert f"Teacher: {NET} with {file}, at 16 px" in run.output
+    own, students = (train(tmp_path / str(size), *flags, "--teacher_input_image_size", size) for size in (16, 8))
+    assert difference(run.weights, own.weights) == 0 < difference(run.weights, students.weights)
+
+
+def test_a_teacher_with_published_weights_has_their_size_and_bare_weights_have_the_students(base, tmp_path):
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), tmp_path / "weights")
+    flags = [*base, "--teacher_load_parameters_from", tmp_path / "weights", "--teacher_arch"]
+    side = timm.models.get_pretrained_cfg("test_resnet.r160_in1k").input_size[1]
+    assert train(tmp_path / "tagged", *flags, "timm:test_resnet.r160_in1k").options["teacher_input_image_size"] == side
+    assert "at the student's size" in train(tmp_path / "bare", *flags, "timm:test_resnet").output
+
+
+def test_errors_about_the_teacher_say_so(base, trained, tmp_path, out):
+    torch.save(Memoriser(3).state_dict(), tmp_path / "linear")
+    for arch, file, size in [
+        (NET, tmp_path / "missing", 16),
+        (NET, put_text(tmp_path / "damaged", "no weights"), 16),
+        ("resnet18", trained.folder / "best.pth", 16),
+        ("resnet1", tmp_path / "linear", 16),
+        ("timm:resnet18.no_such_tag", tmp_path / "linear", 16),
+        (f"{MODELS}:Memoriser", tmp_path / "linear", 20),
+    ]:
+        flags = ["--teacher_arch", arch, "--teacher_load_parameters_from", file, "--teacher_input_image_size", size]
+        message = refusal(out, *base, *flags)
+        assert "the teacher" in message
+    assert "--teacher_input_image_size" in message
+
+
+def test_a_long_input_grows_through_its_stages_beside_a_larger_teacher(base, teacher, out):
+    flags = [*base, *teacher, "--input_image_size", "64x96", "--progressive_resize", 32, "--epochs", 4]
+    run, batches = inputs_seen(out, *flags, "--teacher_input_image_size", 128)
+    assert [batch.shape[2:] for batch in batches[::4]] == [(32, 48), (40, 64), (56, 80), (64, 96)]
+    assert len(run.column("feature_loss")) == 4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_epoch_loads_larger_images_than_the_loader_has_room_for(seed):
+    rng = random.Random(seed)
+    for _ in range(20):
+        height, width, teachers = (rng.randint(16, 300) for _ in range(3))
+        flags = f"--input_image_size {height}x{width} --progressive_resize {rng.randint(8, min(height, width))} "
+        flags += f"--epochs {rng.randint(1, 30)} --teacher_load_parameters_from t --teacher_input_image_size {teachers}"
+        opt = parse_cmd_options(flags.split())
+        sizes = [loaded_size(opt, training_size(opt, epoch)) for epoch in range(opt.epochs)]
+        assert largest_loaded_size(opt) == tuple(map(max, zip(*sizes, strict=True)))
 
 
 def test_a_model_can_supply_its_own_stages(base, teacher, out):

@@ -189,11 +189,19 @@ def test_tags_are_not_taken_for_classes_unasked(tagged):
         load("--data_dir", tagged, "--train_list", "train.csv")
 
 
-def test_from_scratch_the_optimizer_is_adamw_unless_a_rate_is_given(tagged, tmp_path):
+def test_from_scratch_the_optimizer_is_adamw_unless_another_is_given(tagged, tmp_path):
     flags = ["--data_dir", tagged, "--train_list", "train.csv", "--multi_label", "--arch", NET, "--epochs", 1]
     flags += ["--input_image_size", 8]
+
+    def settings(name, *more):
+        options = train(tmp_path / name, *flags, *more).options
+        return options["optimizer"], options["lr"], options["weight_decay"]
+
     assert "Chosen for several labels: --optimizer adamw --lr 0.004" in train(tmp_path / "a", *flags).output
-    assert train(tmp_path / "b", *flags, "--lr", 0.5).options["optimizer"] == "sgd"
-    resumed = train(tmp_path / "a", *flags, "--auto_resume", "--epochs", 2, "--lr", 0.002).options
-    assert (resumed["optimizer"], resumed["lr"], resumed["weight_decay"]) == ("adamw", 0.002, 0.01)
-    assert train(tmp_path / "c", *flags, "--apex", "--apex_opt_level", "O3", "--class_weights").result["map"] > 0
+    assert settings("a", "--auto_resume", "--epochs", 2, "--lr", 0.002) == ("adamw", 0.002, 0.01)
+    assert settings("b", "--lr", 0.002) == ("adamw", 0.002, 0.01)
+    assert settings("c", "--optimizer", "adamw") == ("adamw", 0.004, 0.01)
+    assert "--optimizer sgd" in refusal(tmp_path / "d", *flags, "--lr", 0.5)
+    assert settings("d", "--optimizer", "sgd", "--lr", 0.5) == ("sgd", 0.5, 4e-5)
+    o3 = ["--apex", "--apex_opt_level", "O3", "--optimizer", "sgd", "--class_weights"]
+    assert train(tmp_path / "e", *flags, *o3).result["map"] > 0

@@ -5,16 +5,19 @@ bytes a pixel, and nothing is replaced: in a random order, any images are as goo
 """
 
 import contextlib
+import fcntl
 import mmap
 import os
+import secrets
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
 from imtrain.cluster.interface import Cluster
 from imtrain.data.pipeline.cache_budget import may_grow, must_give_back
 from imtrain.data.pipeline.pixels import as_words
-from imtrain.system.arithmetic import divide_up
+from imtrain.system import linux
 from imtrain.system.hardware import job_memory
 from imtrain.system.sizes import Size
 
@@ -28,8 +31,6 @@ ROW = np.dtype(
 )
 HEADER_BYTES = 64  # Its first byte says whether the cache has been given back.
 SECONDS_BETWEEN_LOOKS = 0.25
-BLOCK_BYTES = 512  # The unit of st_blocks.
-MADV_POPULATE_WRITE = 23  # Python's mmap has no name for it.
 
 
 def table_bytes(images: int) -> int:
@@ -37,65 +38,91 @@ def table_bytes(images: int) -> int:
 
 
 class ImageCache:
-    """All ranks make it together. Each may add `own_bytes`, and reads what the others have added."""
+    """All ranks make it together. Each may add `own_bytes`, and reads what the others have added.
+
+    Making it raises OSError where the system offers no such memory.
+    """
 
     def __init__(self, images: int, own_bytes: int, cluster: Cluster) -> None:
         self.start = table_bytes(images)
-        self.file, place, sharers = _node_file(cluster)
-        length = self.start + sharers * own_bytes + 1  # The last pixel, too, is read with the byte after it.
-        os.ftruncate(self.file, length)
-        self.memory = mmap.mmap(self.file, length)
+        self.file, place, self.sharers, most_bytes = _node_file(cluster)
+        own_bytes = min(own_bytes, most_bytes // self.sharers)
+        length = self.start + self.sharers * own_bytes + 1  # The last pixel, too, is read with the byte after it.
+        try:
+            self._lock(fcntl.LOCK_UN)  # To fail here, and not in a worker, if the file cannot be locked.
+            os.ftruncate(self.file, length)
+            self.memory = mmap.mmap(self.file, length)
+        except OSError:
+            os.close(self.file)
+            raise
         rows = np.ndarray(images, ROW, self.memory, HEADER_BYTES)
         self.offsets, self.shapes = rows["offsets"], rows["shapes"]
         self.sizes, self.decodes_reduced, self.is_refused = rows["size"], rows["decodes_reduced"], rows["is_refused"]
         # The file's position is where this rank's next image goes. Its workers share the position and move it in one
-        # step, so there is no lock for a dying worker to take with it.
-        self.end = os.lseek(self.file, self.start + place * own_bytes, os.SEEK_SET) + own_bytes
+        # step, so none of them ever waits for another.
+        self.own_start = os.lseek(self.file, self.start + place * own_bytes, os.SEEK_SET)
+        self.end = self.own_start + own_bytes
         self.may_grow, self.next_look = False, 0.0
 
     @property
     def is_given_back(self) -> bool:
-        """From then on, all that was read from the cache may turn to zeros."""
         return bool(self.memory[0])
 
-    def watch_memory(self) -> None:
+    def _lock(self, operation: int) -> None:
+        fcntl.lockf(self.file, operation, 1)  # On the first byte. Such a lock ends with a worker that is killed.
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[bool]:
+        """Pixels may be read and added only inside this block, and only if it yields True."""
+        self._lock(fcntl.LOCK_SH)
+        try:
+            yield not self.is_given_back
+        finally:
+            self._lock(fcntl.LOCK_UN)
+            self._watch_memory()
+            if self.is_given_back:
+                self._free_unless_in_use()
+
+    def _free_unless_in_use(self) -> None:
+        """Cutting the file short frees its memory on any system, but would crash a process that is reading it."""
+        with contextlib.suppress(BlockingIOError, PermissionError):  # Then the last reader comes here too.
+            self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.ftruncate(self.file, self.start)
+            self._lock(fcntl.LOCK_UN)
+
+    def _position(self) -> int:
+        return linux.advance_position(self.file, 0)
+
+    def _watch_memory(self) -> None:
         """Other programs, and other runs' caches, need memory too."""
         if time.monotonic() < self.next_look:
             return
         self.next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
-        held, memory = os.fstat(self.file).st_blocks * BLOCK_BYTES, job_memory()
+        # The ranks add images at the same pace. Not every system tells how much of a sparse file is in use.
+        held, memory = self.sharers * (self._position() - self.own_start), job_memory()
         self.may_grow = may_grow(held, memory)
         if must_give_back(held, memory):
-            self.give_back()
+            self.memory[0] = True
 
     def give_back(self) -> None:
         self.memory[0] = True
-        # The table stays, so that a worker which is using it finds shapes that make sense.
-        first_page = divide_up(self.start, mmap.PAGESIZE) * mmap.PAGESIZE
-        if first_page < len(self.memory):
-            self.memory.madvise(mmap.MADV_REMOVE, first_page)
+        self._free_unless_in_use()
 
     def has_room(self, image: int, pixels: int) -> bool:
-        self.watch_memory()
-        fits = self.may_grow and not self.is_given_back and os.lseek(self.file, 0, os.SEEK_CUR) + 3 * pixels <= self.end
+        self._watch_memory()
+        fits = self.may_grow and not self.is_given_back and self._position() + 3 * pixels <= self.end
         self.is_refused[image] = not fits
         return fits
 
     def put(self, image: int, form: int, rgb: np.ndarray, size: Size) -> None:
         """Keep an array of (height, width, 3), unless another worker has just taken the room."""
-        end = os.lseek(self.file, rgb.size, os.SEEK_CUR)
+        end = linux.advance_position(self.file, rgb.size)
         if end <= self.end:  # Not by pwrite, which is a little faster but lets only one worker write at a time.
-            self._allocate(end - rgb.size, end)
+            linux.allocate_pages(self.memory, end - rgb.size, end)
             np.ndarray(rgb.shape, np.uint8, self.memory, end - rgb.size)[:] = rgb
             self.shapes[image, form] = rgb.shape[:2]
             self.offsets[image, form] = end - rgb.size  # Only now, as it tells the readers that the pixels are there.
             self.sizes[image] = size
-
-    def _allocate(self, start: int, end: int) -> None:
-        """One call costs less than a fault for each page. It is only a hint, which Linux has known since 5.14."""
-        first_page = start - start % mmap.PAGESIZE
-        with contextlib.suppress(OSError):
-            self.memory.madvise(MADV_POPULATE_WRITE, first_page, end - first_page)
 
     def size_of(self, image: int) -> list[int]:
         """As given to `put`: the size of the whole image, or the size that its fixed view was made for."""
@@ -126,16 +153,16 @@ class ImageCache:
         os.close(self.file)
 
 
-def _node_file(cluster: Cluster) -> tuple[int, int, int]:
-    """A descriptor of a file in memory, this rank's number among those that share it, and how many they are.
-
-    A memfd is not bound by the size of /dev/shm, and is freed however the run ends.
-    """
-    own = os.memfd_create("imtrain-cache")
+def _node_file(cluster: Cluster) -> tuple[int, int, int, int]:
+    """A file in memory, this rank's number among the ranks that share it, how many they are, and its largest size."""
+    name = f"imtrain-cache-{secrets.token_hex(8)}"
+    own, most_bytes = linux.memory_file(name)
     # Ranks in separate containers cannot open each other's descriptors.
-    place, own_path = (cluster.node.name, os.stat("/proc/self/ns/pid").st_ino), f"/proc/{os.getpid()}/fd/{own}"
-    paths = [path for other, path in cluster.gather((place, own_path)) if other == place]
-    shared = os.open(paths[0], os.O_RDWR)
+    container, handle = (cluster.node.name, linux.pid_namespace()), (os.getpid(), own, name)
+    handles = [theirs for place, theirs in cluster.gather((container, handle)) if place == container]
+    shared = linux.open_memory_file_of(*handles[0])
     cluster.barrier()
+    if shared is None:  # Then this rank's part of its own file is all that it uses.
+        shared = os.dup(own)
     os.close(own)
-    return shared, paths.index(own_path), len(paths)
+    return shared, handles.index(handle), len(handles), most_bytes

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from imtrain.system.limits import Memory
+from imtrain.system.hardware import Memory
 
 PAGE_TABLE_SHARE = 1 / 512  # What each process that reads the cache spends on its addresses.
 SMALL_SHARE = 1 / 8  # A cache of this share of the free memory harms no one.

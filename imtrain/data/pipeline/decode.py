@@ -166,7 +166,7 @@ class PillowPicture:
     def _open(self) -> Image.Image:
         Image.init()
         if self.data[4:8] == b"ftyp" and "HEIF" not in Image.OPEN:
-            from pillow_heif import register_heif_opener
+            from pi_heif import register_heif_opener
 
             register_heif_opener()
         return Image.open(io.BytesIO(self.data), formats=[name for name in FORMATS if name in Image.OPEN])

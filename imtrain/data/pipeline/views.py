@@ -72,6 +72,12 @@ class Views:
 
     def make(self, indices: np.ndarray, epoch: int, positions: np.ndarray, out: np.ndarray) -> Made:
         """Fill a row of `out` for each index."""
+        with self.cache.in_use() if self.cache else contextlib.nullcontext(False) as has_cache:
+            if not has_cache:
+                self.cache = None
+            return self._make(indices, epoch, positions, out)
+
+    def _make(self, indices: np.ndarray, epoch: int, positions: np.ndarray, out: np.ndarray) -> Made:
         made = Made(indices.copy(), np.zeros((len(out), 4), np.int64), {})
         rngs = [] if self.seed is None else keyed_randoms((self.seed, epoch), positions.tolist())
         at_once = max(1, PIXELS_AT_ONCE // Size(*out.shape[1:3]).pixels)
@@ -80,12 +86,6 @@ class Views:
             self._draw_all(made.used[rows], rngs[rows], out[rows], made.failures)
             if self.augmentation:
                 self.augmentation.finish(out[rows], rngs[rows], made.boxes[rows])
-        if self.cache:
-            self.cache.watch_memory()
-            if self.cache.is_given_back:
-                self.cache.give_back()  # Once more, as reading has made pages of zeros.
-                self.cache = None
-                return self.make(indices, epoch, positions, out)
         return made
 
     def _draw_all(self, used: np.ndarray, rngs: list[random.Random], out: np.ndarray, failures: dict[int, str]) -> None:

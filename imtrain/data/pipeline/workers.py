@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import itertools
 import logging
@@ -23,17 +22,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from imtrain.cluster.stopping import STOP_SIGNALS
+from imtrain.system import linux
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import core_share
-from imtrain.system.settings import keep_small_buffers
+from imtrain.system.hardware import core_share, worker_count
 
 log = logging.getLogger("imtrain")
 MAX_RESTARTS = 3
 POLL_SECONDS = 0.25
 START_SECONDS = 2.0
 MAX_TASK_BYTES = 4096
-MAX_MAP_WORKERS, TASKS_AHEAD = 64, 3  # More would outrun the one reader of their results, and fill the queue.
-PR_SET_PDEATHSIG = 1  # Linux: the signal that a process gets when its parent has gone.
+TASKS_AHEAD = 3  # For each worker. More would fill the queue.
 T = TypeVar("T")
 
 
@@ -78,14 +76,15 @@ class WorkerPool:
 
     def _fork(self) -> None:
         # Each message reaches one reader, whole, and there is no lock for a dying worker to take with it.
-        self.queue, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.queue, far_end = linux.message_sockets()
         self.replies = selectors.DefaultSelector()
         self.workers: list[_Worker] = []
+        pid = os.getpid()
         # Until a child ignores them, it would die of the signals that ask the whole process group to stop.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         for _ in range(self.size):
             reader, writer = multiprocessing.Pipe(duplex=False)
-            process = multiprocessing.get_context("fork").Process(target=self._serve, args=(far_end, writer))
+            process = multiprocessing.get_context("fork").Process(target=self._serve, args=(far_end, writer, pid))
             self.workers.append(_Worker(process, reader))
             self.replies.register(reader, selectors.EVENT_READ, self.workers[-1])
             process.start()
@@ -94,18 +93,18 @@ class WorkerPool:
         far_end.close()
         atexit.register(self.close)  # multiprocessing's own clean-up would wait for the workers for ever.
 
-    def _serve(self, queue: socket.socket, replies: Connection) -> None:
+    def _serve(self, queue: socket.socket, replies: Connection, parent: int) -> None:
         gc.freeze()  # Collecting the parent's objects would copy their pages, and free CUDA memory that is not ours.
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        # Now the parent's death, however sudden, ends the loop, and a long task too.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        linux.end_with_parent(parent)
         self.queue.close()
         for worker in self.workers:
             worker.answers.close()
         torch.set_num_threads(1)
-        keep_small_buffers()
-        os.nice(5)  # The step comes first.
+        linux.keep_small_buffers()
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            os.nice(5)  # The step comes first.
         try:
             replies.send((None, "started"))
             while message := queue.recv(MAX_TASK_BYTES):
@@ -196,7 +195,7 @@ def map_in_workers(work: Callable[[int], T], count: int, per_task: int = 32) -> 
     def work_on(start: int) -> list[T]:
         return [work(index) for index in range(start, min(start + per_task, count))]
 
-    with contextlib.closing(WorkerPool(work_on, min(core_share(), MAX_MAP_WORKERS, count // per_task))) as pool:
+    with contextlib.closing(WorkerPool(work_on, worker_count(min(core_share(), count // per_task)))) as pool:
         tickets: deque[int] = deque()
         for start in range(0, count, per_task):
             tickets.append(pool.submit(start))
@@ -208,5 +207,5 @@ def map_in_workers(work: Callable[[int], T], count: int, per_task: int = 32) -> 
 
 def run_apart(work: Callable[[], T]) -> T:
     """In a process of its own, so that the memory which it takes goes back to the system."""
-    with contextlib.closing(WorkerPool(lambda _: work(), 1)) as pool:
+    with contextlib.closing(WorkerPool(lambda _: work(), worker_count(1))) as pool:
         return pool.result(pool.submit(None))

@@ -21,7 +21,7 @@ INDEX_VERSION = 3
 SETTLED_NS = 2 * 10**9
 # These set a folder's change time whenever its entries change. Object stores, FAT and many FUSE mounts do not.
 KEEP_CHANGE_TIMES = frozenset(
-    "ext2 ext3 ext4 xfs btrfs zfs f2fs bcachefs tmpfs overlay nfs nfs4 lustre gpfs beegfs ceph wekafs".split()
+    "ext2 ext3 ext4 xfs btrfs zfs f2fs bcachefs tmpfs overlay nfs nfs4 lustre gpfs beegfs ceph wekafs apfs".split()
 )
 
 

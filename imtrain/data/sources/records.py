@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from imtrain.data.pipeline.decode import Unreadable
+from imtrain.system.hardware import max_open_files
 from imtrain.system.retrying import Patience
 
-MAX_OPEN_FILES = 256  # A process may usually hold 1,024.
+MAX_OPEN_FILES = min(256, max_open_files() // 8)  # For each split, so that the workers' pipes have room too.
 
 
 def _close_all(descriptors: dict[int, int]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import multiprocessing
 import os
 import random
 import re
@@ -23,9 +24,8 @@ from imtrain.data.pipeline.sampler import keyed_randoms
 from imtrain.data.pipeline.tiles import encode_tiled
 from imtrain.data.pipeline.views import Views
 from imtrain.data.sources.split import Split
-from imtrain.system import limits
-from imtrain.system.hardware import core_share
-from imtrain.system.limits import Memory
+from imtrain.system import linux
+from imtrain.system.hardware import Memory, core_share
 from imtrain.system.sizes import Size
 
 SIZE, GB = Size(24, 24), 2**30
@@ -110,8 +110,8 @@ def test_a_turned_jpeg_is_cut_alike_from_a_few_pixels():
 
 
 def test_the_cache_stops_growing_and_then_goes_as_memory_runs_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "CGROUPS", tmp_path)
-    monkeypatch.setattr(limits, "OWN_CGROUPS", put_text(tmp_path / "own", "0::/"))
+    monkeypatch.setattr(linux, "CGROUPS", tmp_path)
+    monkeypatch.setattr(linux, "PROC", put_text(tmp_path / "proc/self/cgroup", "0::/").parents[1])
     put_text(tmp_path / "memory.max", str(GB))
     images = [coded(picture(100, 100), "JPEG")] * 100
     plain, cached = views_of(images), views_of(images, own_bytes=GB)
@@ -121,6 +121,27 @@ def test_the_cache_stops_growing_and_then_goes_as_memory_runs_short(tmp_path, mo
         time.sleep(SECONDS_BETWEEN_LOOKS)
         assert epoch_of(cached, epoch) == epoch_of(plain, epoch)
         assert (os.fstat(cache.file).st_blocks * 512 < 20_000) == is_empty and cache.has_room(0, 1) == grows
+
+
+def test_memory_is_given_back_only_once_no_other_process_is_reading_it():
+    views = views_of([coded(picture(100, 100), "JPEG")] * 100, own_bytes=GB)
+    epoch_of(views, 0)
+    cache, (here, there) = views.cache, multiprocessing.Pipe()
+
+    def read_slowly():
+        with cache.in_use():
+            there.send("reading")
+            there.recv()
+            there.send(sum(int(kept.sum()) for form in range(4) if (kept := cache.get(99, form)) is not None))
+
+    reader = multiprocessing.get_context("fork").Process(target=read_slowly)
+    reader.start()
+    here.recv()
+    cache.give_back()
+    held = os.fstat(cache.file).st_blocks
+    here.send("go on")
+    reader.join()
+    assert reader.exitcode == 0 and here.recv() > 0 and os.fstat(cache.file).st_blocks < held / 10
 
 
 def test_crops_of_a_large_png_are_cut_from_pillows_reduced_copy():
@@ -199,4 +220,4 @@ def test_the_cache_keeps_within_ulimits(base, trained, out, ulimit):
 
 def test_there_is_a_worker_for_each_core(data, out):
     run = train(out, "--data_dir", data, "--input_image_size", 8, "--dataloader_testing", "--epochs", 1)
-    assert f" {core_share()} loader workers" in run.output
+    assert f" {min(core_share(), 64)} loader workers" in run.output

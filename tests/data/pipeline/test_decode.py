@@ -8,7 +8,7 @@ import struct
 import numpy as np
 import pytest
 import simplejpeg
-from helpers import SHARED, needs_shared
+from helpers import ROOT, SHARED, needs_shared
 from PIL import Image, ImageOps
 
 from imtrain.data.pipeline.augment import random_crop_box, resized_crop
@@ -216,12 +216,8 @@ def test_a_tiny_file_that_claims_a_huge_size_is_not_decoded(progressive):
 
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_heic_is_read_and_turned_once(orientation):
-    import pillow_heif
-
-    (exif := Image.Exif())[0x0112] = orientation
-    heic = pillow_heif.from_bytes("RGB", SCENE.size, SCENE.convert("RGB").tobytes())
-    heic.save(file := io.BytesIO(), quality=95, exif=exif.tobytes())
-    picture = open_bytes(file.getvalue())
+    """The files are SCENE, saved by pillow-heif at quality 95 with that EXIF orientation."""
+    picture = open_bytes((ROOT / f"tests/fixtures/orientation_{orientation}.heic").read_bytes())
     wanted = np.rot90(np.asarray(SCENE.convert("RGB"), int), -1 if orientation == 6 else 0)
     assert np.abs(picture.region(whole(picture))[..., :3] - wanted).mean() < 4
 

@@ -8,7 +8,8 @@ from helpers import MODELS, ROOT, Finished, launch, refusal, sides, tool, train
 from PIL import Image
 
 ARCH = f"{MODELS}:Memoriser"
-FLAGS = ["--arch", ARCH, "--input_image_size", 16, "--no_data_augment", "--batch_size", 40, "--lr", 0.05]
+FLAGS = ["--arch", ARCH, "--input_image_size", 16, "--no_data_augment", "--batch_size", 40]
+FLAGS += ["--optimizer", "sgd", "--lr", 0.05]
 FLAGS += ["--precision", "fp32", "--workers_per_gpu", 0, "--epochs", 8, "--auto_resume"]
 FOLD = ["--num_cv_folds", 4, "--cv_id", 1]
 

@@ -1,0 +1,90 @@
+"""A GPU that torch cannot use is never passed over in silence, and each failure of a model names its own cause."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+from helpers import MODELS, NET, put_text, refusal, train
+from simulated_cuda import simulate
+
+V100, A100, RTX_5090 = ("Tesla V100-SXM2-32GB", 7.0), ("NVIDIA A100-SXM4-80GB", 8.0), ("NVIDIA GeForce RTX 5090", 12.0)
+
+
+def with_nvidia_smi(folder, *lines):
+    """The environment of a machine whose nvidia-smi is this script."""
+    put_text(folder / "bin/nvidia-smi", "#!/bin/sh", *lines).chmod(0o755)
+    return {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+def with_gpu(folder, gpu, driver):
+    name, capability = gpu
+    answers = {"name": name, "driver_version": driver, "compute_cap": capability}
+    return with_nvidia_smi(folder, "case $1 in", *(f"*={key}) echo {x};;" for key, x in answers.items()), "esac")
+
+
+def have_torch_for(cuda):
+    """A build that sees no GPU, although the user has hidden none."""
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    torch.version.cuda, torch.cuda.is_available = cuda, lambda: False
+
+
+@pytest.mark.parametrize(
+    ("gpu", "driver", "cuda", "wanted"),
+    [
+        (A100, "550.54.14", "13.0", ["needs driver 580", "has 550", "cu126"]),
+        (A100, "470.256.02", "13.0", ["cu126", "driver 525 or newer"]),
+        (A100, "580.65.06", None, ["without CUDA", "cu130"]),
+        (V100, "580.65.06", None, ["without CUDA", "cu126"]),
+        (RTX_5090, "570.86.16", "13.0", ["cu130", "driver 580 or newer"]),
+        (A100, "580.65.06", "13.0", ["torch.cuda.init()"]),
+    ],
+)
+def test_a_gpu_that_torch_does_not_see_is_refused_with_the_build_to_install(
+    base, tmp_path, out, gpu, driver, cuda, wanted
+):
+    message = refusal(out, *base, env=with_gpu(tmp_path, gpu, driver), prepare=partial(have_torch_for, cuda))
+    assert all(words in message for words in [gpu[0], "--dist_mode cpu", *wanted]) and not out.exists()
+
+
+def test_a_gpu_without_kernels_is_refused_with_the_build_to_install(base, tmp_path, out):
+    v100 = partial(simulate, 1, capability=(7, 0), has_kernels=False)
+    message = refusal(out, *base, env=with_gpu(tmp_path, V100, "580.65.06"), prepare=v100)
+    assert all(words in message for words in ("no kernels", "cu126", "--dist_mode cpu")) and "size" not in message
+
+
+def test_a_driver_that_was_updated_under_the_machine_is_refused(base, tmp_path, out):
+    env = with_nvidia_smi(tmp_path, "echo Failed to initialize NVML: Driver/library version mismatch", "exit 18")
+    assert "Restart" in refusal(out, *base, env=env, prepare=partial(have_torch_for, "13.0"))
+
+
+def test_the_cpu_can_be_asked_for_and_a_node_with_only_nvidias_tools_uses_it(base, tmp_path):
+    unusable = {"env": with_gpu(tmp_path / "gpu node", A100, "550.54"), "prepare": partial(have_torch_for, "13.0")}
+    no_gpu = with_nvidia_smi(tmp_path / "cpu node", "echo No devices were found", "exit 6")
+    runs = [
+        train(tmp_path / "flag", *base, "--dist_mode", "cpu", **unusable),
+        train(tmp_path / "hidden", *base, env=unusable["env"] | {"CUDA_VISIBLE_DEVICES": ""}),
+        train(tmp_path / "none", *base, **unusable | {"env": no_gpu}),
+    ]
+    assert all("Device: cpu" in run.output for run in runs)
+
+
+def test_predict_says_that_it_uses_the_cpu(trained, data, tmp_path):
+    unusable = {"env": with_gpu(tmp_path, A100, "550.54"), "prepare": partial(have_torch_for, "13.0")}
+    output = train(None, trained.folder, data / "val", "--arch", NET, module="imtrain.predict", **unusable).output
+    assert "on the CPU" in output and "cu126" in output and output.count(".jpg") == 21
+
+
+@pytest.mark.parametrize(
+    ("memory", "more", "wanted"),
+    [(1000, [], "smaller model"), (20_000, ["--batch_size", 45], "--auto_batch_size")],
+)
+def test_running_out_of_memory_is_called_so(base, out, memory, more, wanted):
+    message = refusal(out, *base, *more, prepare=partial(simulate, 1, memory=memory))
+    assert "out of memory" in message and wanted in message and "image_size" not in message
+
+
+def test_only_a_model_that_may_need_another_size_is_told_to_change_it(base, out):
+    message = refusal(out, *base, "--arch", "timm:test_resnet", "--model_kwargs", "in_chans=1")
+    assert "1 channels" in message and "size" not in message
+    assert "--input_image_size" in refusal(out, *base, "--arch", f"{MODELS}:Memoriser", "--input_image_size", 20)
