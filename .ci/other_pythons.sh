@@ -10,10 +10,11 @@ trap 'rm -rf "$work"' EXIT
 echo "Python $oldest, at the lower bounds"
 micromamba create --quiet --yes --prefix "$work/oldest" --channel conda-forge "python=$oldest" pip
 sed 's/>=/==/' requirements.txt >"$work/lower_bounds.txt"
-"$work/oldest/bin/python" -m pip install --quiet -r "$work/lower_bounds.txt" pytest pytest-xdist pytest-timeout
+"$work/oldest/bin/python" -m pip install --quiet -r "$work/lower_bounds.txt" pytest pytest-xdist pytest-timeout pandas
 "$work/oldest/bin/python" -m pytest --quiet --numprocesses 2 --timeout 300 \
   tests/data/pipeline tests/data/sources/test_tables.py tests/data/sources/test_datasets.py tests/models \
-  tests/options/test_flags.py tests/training/test_runs.py tests/commands/test_python.py tests/results/test_overwriting.py
+  tests/options/test_flags.py tests/training/test_runs.py tests/results/test_overwriting.py \
+  tests/commands/test_python.py tests/commands/test_handing_over.py
 rm -rf "$work/oldest"
 
 echo "Python $newest, the demo"
