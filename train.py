@@ -37,10 +37,10 @@ from imtrain.options.assignments import Assignment, assign_runs, check_nothing_i
 from imtrain.options.feeding import build_sampler, open_feed
 from imtrain.options.parsed import Options
 from imtrain.options.plan import Plan, fit_batch, fit_layers, fit_rates, make_plan
-from imtrain.options.start import Start, read_start
+from imtrain.options.start import Start, read_start, read_teacher
 from imtrain.results import advice, resuming
 from imtrain.results.ending import Ending
-from imtrain.results.folds import begin_fold, summarise_folds
+from imtrain.results.folds import begin_fold, check_same_choices, summarise_folds
 from imtrain.results.report import write_results
 from imtrain.results.run_folder import BATCH_PICTURE, BEST, CURVES, DONE, HISTORY, LATEST, LOG, RunFolder, new_run_dir
 from imtrain.results.scores import scores_by_class
@@ -354,6 +354,8 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
         plan = fit_batch(plan, start.resumed, rehearsal.largest_batch, global_utils.smart_round)
     plan = fit_rates(plan, start, built)
     opt = plan.opt  # From here on, the plan is final.
+    if start.other_fold and not start.resumes:
+        check_same_choices(start.other_fold, plan.settled())
     replica = rehearsal.replicate(cluster, opt.fp16_allreduce)
     updater = build_updater(plan, objective, masters)
     scheduler = global_utils.build_scheduler(opt, len(plan.data.train), cluster.size)
@@ -461,7 +463,7 @@ def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: E
 
 
 def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
-    plan = make_plan(assignment, Start(), cluster)
+    plan = make_plan(assignment, Start(teacher=read_teacher(assignment.asked)), cluster)
     opt, feed, sampler = plan.opt, open_run(plan, stop, held).feed, build_sampler(plan)
     for epoch in range(opt.start_epoch, opt.epochs):
         size = global_utils.loaded_size(opt, global_utils.training_size(opt, epoch))

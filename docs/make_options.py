@@ -22,7 +22,8 @@ INTRODUCTION = """# Options
 - `--evaluate_only` and `--dataloader_testing` can be added to a training command. They pass over the flags that they
   do not use.
 - A `--config` file holds `option: value` lines. They count as flags that stand before the command line's. In
-  `model_kwargs` and `opt_kwargs`, `1e-6` is a number and `(2, 2, 6, 2)` is a tuple, unless they are in quotes.
+  `model_kwargs` and `opt_kwargs`, `1e-6` is a number and `(2, 2, 6, 2)` is a tuple, unless they are in quotes. A tuple
+  needs a line of its own: inside braces, write a list.
 - A run's `options.yaml` is such a file. It gives back what you chose for that run. It does not give back the run's
   folder, its resume flags, or values that were worked out, such as a rate that was scaled to the batch.
 

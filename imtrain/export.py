@@ -11,7 +11,7 @@ from pathlib import Path
 from imtrain.results.checkpoint import read_checkpoint
 from imtrain.results.exports import onnx_bytes, safetensors_bytes
 from imtrain.results.hub_folder import write_hub_folder
-from imtrain.results.overwriting import EXPORT, check_output
+from imtrain.results.overwriting import check_export
 from imtrain.results.run_folder import one_checkpoint
 from imtrain.system.errors import UserError, run_command
 from imtrain.system.files import atomic_write
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
         raise UserError("--uint8 and --probabilities are for ONNX. End OUT with .onnx, or drop them.")
     source = one_checkpoint(args.checkpoint)
     if kind:
-        check_output(out, EXPORT, {"CHECKPOINT": [source]})
+        check_export(out, {"CHECKPOINT": [source]})
     checkpoint = read_checkpoint(source)
     if not kind:
         write_hub_folder(checkpoint, out)

@@ -18,7 +18,7 @@ from imtrain.data.sources.loose import images_below
 from imtrain.data.sources.split import Split
 from imtrain.ensemble import Ensemble
 from imtrain.results import predictions
-from imtrain.results.overwriting import PREDICTIONS, check_output, note_output
+from imtrain.results.overwriting import check_predictions, note_predictions
 from imtrain.results.predictions import Cells, Form
 from imtrain.results.scores import THRESHOLD
 from imtrain.results.submissions import Sample, read_sample
@@ -108,7 +108,7 @@ def main(argv: list[str]) -> None:
     args = parse_arguments(argv)
     if args.output:
         inputs = {"--like": [args.like], "PATH": args.paths, "CHECKPOINT": [args.checkpoint, *args.ensemble]}
-        check_output(args.output, PREDICTIONS, inputs)
+        check_predictions(args.output, inputs)
     failures: dict[str, str] = {}
     with atomic_write(args.output) if args.output else contextlib.nullcontext(sys.stdout.buffer) as output:
         for rows in table(args, failures):
@@ -117,7 +117,7 @@ def main(argv: list[str]) -> None:
             except BrokenPipeError:  # The reader, such as `head`, has gone.
                 exit_now(1)
     if args.output:
-        note_output(args.output)
+        note_predictions(args.output)
     for path, reason in failures.items():
         print(f"Cannot read {path}: {reason}", file=sys.stderr)
     if failures:

@@ -9,6 +9,7 @@ CACHE = tempfile.TemporaryDirectory(prefix="imtrain-tests-")
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     IMTRAIN_CACHE=CACHE.name,
+    TORCHINDUCTOR_CACHE_DIR=f"{CACHE.name}/inductor",  # The usual one may hold kernels that another run has compiled.
     HF_HUB_OFFLINE="1",
     OMP_NUM_THREADS="1",
     PYTHONPATH=os.pathsep.join(filter(None, [str(HERE.parent), str(HERE), os.environ.get("PYTHONPATH")])),

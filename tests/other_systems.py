@@ -47,7 +47,7 @@ def macos():
 
     from imtrain.system import linux
 
-    linux.PROC = linux.CGROUPS = Path("/nowhere")
+    linux.PROC = linux.CGROUPS = linux.PCI_DEVICES = Path("/nowhere")
 
 
 def windows():

@@ -60,6 +60,8 @@ class Parser(argparse.ArgumentParser):
             turns_on = value == action.const  # `hflip: false` turns no_hflip on.
             return [f"--{action.dest}" if turns_on else f"--no-{action.dest}"]
         if isinstance(value, Mapping):
+            for key in (key for key in value if not str(key).isidentifier()):
+                self.error(f"{name} in {source} has the key {key!r}. Inside braces, write several values as [1, 2].")
             return [flag, *(f"{key}={item!r}" for key, item in value.items())]
         if isinstance(value, list | tuple):
             return [flag, *map(str, value)] if action.nargs else [f"{flag}={','.join(map(str, value))}"]

@@ -135,8 +135,6 @@ def make_plan(assignment: Assignment, start: Start, cluster: Cluster) -> Plan:
     elif opt.recipe == "finetune":
         chosen = fine_tuning.chosen_for_data(opt, data, preprocessing.crop, cluster.size)
     opt = opt.replaced(**chosen)
-    if start.other_fold and (theirs := start.other_fold.options["optimizer"]) != opt.optimizer:
-        raise UserError(f"{start.other_fold.file} was trained with {theirs}. Give all folds --optimizer {theirs}.")
     preprocessing = dataclasses.replace(
         preprocessing, input_image_crop=opt.input_image_crop, pixel_range=list(pixel_range) if pixel_range else None
     )

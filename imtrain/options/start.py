@@ -45,6 +45,12 @@ def _weights_file(given: str | None, pretrained: bool, arch: str | None) -> Path
     return given or (local_weights(arch) if pretrained else None)
 
 
+def read_teacher(opt: Options) -> WeightsFile | None:
+    file = _weights_file(opt.teacher_load_parameters_from, opt.teacher_pretrained, opt.teacher_arch)
+    with about_teacher():
+        return read_weights(file) if file else None
+
+
 def read_start(opt: Options, cluster: Cluster) -> Start:
     """Rank 0 reads a run's files for all, as the others may not see its disk."""
     weights = _weights_file(opt.load_parameters_from, opt.pretrained, opt.arch)
@@ -61,9 +67,7 @@ def read_start(opt: Options, cluster: Cluster) -> Start:
         start = Start(checkpoint.weights_to_resume, checkpoint, resumes=True, best=best)
     elif weights:
         start = Start(*read_weights(weights))
-    teachers = _weights_file(opt.teacher_load_parameters_from, opt.teacher_pretrained, opt.teacher_arch)
-    with about_teacher():
-        teacher = read_weights(teachers) if teachers else None
+    teacher = read_teacher(opt)
     other_fold = cluster.on_main(lambda: latest_other_fold(folder, vars(opt)))
     return dataclasses.replace(start, teacher=teacher, other_fold=other_fold)
 

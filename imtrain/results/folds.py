@@ -52,6 +52,23 @@ def begin_fold(folder: RunFolder, asked: Mapping[str, Any], read_done: ReadDone)
                 _refuse_other_options(other, read_done(other / DONE)["options"], folder.path, asked)
 
 
+def _choices(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Defaults that do not depend on the fold. Another release of imtrain may choose them otherwise."""
+    return {
+        "optimizer": options["optimizer"],
+        "weight_decay": options["weight_decay"],
+        "teacher_input_image_size": options["teacher_input_image_size"] or options["input_image_size"],
+        "head_lr_scale above 1": options.get("head_lr_scale", 1) > 1,
+    }
+
+
+def check_same_choices(other_fold: Checkpoint, options: Mapping[str, Any]) -> None:
+    """The same flags are not enough to make two folds one experiment. `options` are the resolved ones."""
+    _refuse_other_options(
+        Path(other_fold.file).parent, _choices(other_fold.options), Path(options["save_dir"]), _choices(options)
+    )
+
+
 def summarise_folds(top_dir: str, count: int, read_done: ReadDone) -> dict[str, Any]:
     """Of several jobs, the one that finds all folds finished writes the summary. The others get an empty one."""
     folds = [Path(top_dir, fold_name(fold)) for fold in range(count)]

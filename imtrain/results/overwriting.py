@@ -6,7 +6,6 @@ wrote.
 
 import contextlib
 import hashlib
-import mmap
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -15,10 +14,12 @@ from pathlib import Path
 from imtrain.results import run_folder
 from imtrain.system.errors import UserError
 from imtrain.system.files import cache_dir, write_text
+from imtrain.system.retrying import Patience
 
+HEAD_BYTES, WHOLE_FILE = 2**20, -1
 CHECKPOINT = rb"(?s)\APK.{0,400}\x0e\x00\x00\x00format_version"  # The first key of the pickle in torch's zip.
 EXPORT = rb"input_image_crop"  # In the metadata of a safetensors or ONNX file.
-PREDICTIONS = rb"\A(path|id),(label,probability|feature_0)[,\r]"
+PREDICTIONS = rb"\A(path|id)(,label,probability(,label_\d+,probability_\d+)*|(,feature_\d+)+)\r\n"
 RUN_FILES = {
     run_folder.OPTIONS: rb"\nderived: \{",
     run_folder.HISTORY: rb"\Aepoch,lr,train_loss,.*,images_per_s,data_wait,",
@@ -27,25 +28,43 @@ RUN_FILES = {
     run_folder.UNREADABLE: rb"\A[^\t]+\t.+\n",
     run_folder.DONE: rb"\A\{'status': 'finished'",
     run_folder.SPLIT: rb"\Apath,label,split\r\n",
-    run_folder.LEFT_OUT: rb"\Apath,label,reason\r\n",
-    run_folder.OUT_OF_FOLD: rb"\Apath,label,fold,predicted,doubt",
+    run_folder.LEFT_OUT: rb"\Apath,label,reason\r\n[^\r]*,(the weights or|it is identical|its (group|class)) ",
+    run_folder.OUT_OF_FOLD: rb"\Apath,label,fold,predicted,doubt(,\"?p_|\r\n)",
     run_folder.DOUBTED: rb'\A\[(\]\Z|\[[^,]+(, "[^\n]*"){5}\])',
     run_folder.BATCH_PICTURE: rb"\A\x89PNG",
 }
-# A user's file may well begin as these do. They count as imtrain's only in a folder where a run has started before.
-UNMARKED = (run_folder.SPLIT, run_folder.LEFT_OUT, run_folder.UNREADABLE, run_folder.BATCH_PICTURE)
-SIGNS_OF_A_RUN = {run_folder.OPTIONS: RUN_FILES[run_folder.OPTIONS], run_folder.LOG: rb"\d Back end: \w+, \d+ rank"}
+# A user's file may well begin as these do. So train.log must also show that a run has got as far as writing them.
+LOGGED_AS = {
+    run_folder.SPLIT: rb"\d (Training: \d+ epoch|Report: )",
+    run_folder.UNREADABLE: rb"\d (Cannot read |Resuming )",
+    run_folder.BATCH_PICTURE: rb"\d One augmented batch: ",
+}
+ANOTHER_NAME = "Choose another name, or remove the file first."
 
 Inputs = Mapping[str, Iterable[str | Path | None]]
 """The paths that a command reads, by the flag that names them."""
 
 
-def _contains(file: Path, pattern: bytes) -> bool:
+def _contains(file: Path, pattern: bytes, size: int = HEAD_BYTES) -> bool:
+    def read() -> bytes:
+        with open(file, "rb") as stream:
+            return stream.read(size)
+
     try:
-        with open(file, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return re.search(pattern, content) is not None
-    except (OSError, ValueError):
+        return file.is_file() and re.search(pattern, Patience().retry(read, file)) is not None
+    except OSError as error:
+        raise UserError(f"cannot read {file}: {error.strerror}. Check the file and its disk.") from error
+
+
+def _is_own_run_file(file: Path) -> bool:
+    if not _contains(file, RUN_FILES.get(file.name, CHECKPOINT)):
         return False
+    if file.name not in LOGGED_AS:
+        return True
+    # Training and evaluation also leave their options.yaml, in case train.log was deleted.
+    if file.name != run_folder.BATCH_PICTURE and _is_own_run_file(file.with_name(run_folder.OPTIONS)):
+        return True
+    return _contains(file.with_name(run_folder.LOG), LOGGED_AS[file.name], WHOLE_FILE)
 
 
 def _check(file: Path, is_own: bool, inputs: Inputs, remedy: str) -> None:
@@ -59,17 +78,18 @@ def _check(file: Path, is_own: bool, inputs: Inputs, remedy: str) -> None:
 def check_run_files(files: Iterable[Path], inputs: Inputs, checked_later: Collection[str] = ()) -> None:
     """`files` are those that a run may write or delete. The content of those in `checked_later` is not looked at."""
     for file in filter(Path.exists, files):
-        is_own = file.is_file() and _contains(file, RUN_FILES.get(file.name, CHECKPOINT))
-        if file.name in UNMARKED:
-            is_own &= any(_contains(file.with_name(name), sign) for name, sign in SIGNS_OF_A_RUN.items())
-        _check(file, is_own or file.name in checked_later, inputs, "Choose another --save_dir, or move the file away.")
+        is_own = file.name in checked_later or _is_own_run_file(file)
+        _check(file, is_own, inputs, "Choose another --save_dir, or move the file away.")
 
 
-def check_output(file: Path, pattern: bytes, inputs: Inputs) -> None:
-    """For the one file that `predict` or `export` writes."""
+def check_export(file: Path, inputs: Inputs) -> None:
     if file.exists():
-        is_own = file.is_file() and (_contains(file, pattern) or _was_noted(file))
-        _check(file, is_own, inputs, "Choose another name, or remove the file first.")
+        _check(file, _contains(file, EXPORT, WHOLE_FILE), inputs, ANOTHER_NAME)
+
+
+def check_predictions(file: Path, inputs: Inputs) -> None:
+    if file.exists():
+        _check(file, _contains(file, PREDICTIONS) or _was_noted(file), inputs, ANOTHER_NAME)
 
 
 def _note_of(file: Path) -> tuple[Path, str]:
@@ -77,7 +97,7 @@ def _note_of(file: Path) -> tuple[Path, str]:
     return cache_dir() / f"written-{name}", f"{status.st_size} {status.st_mtime_ns}"
 
 
-def note_output(file: Path) -> None:
+def note_predictions(file: Path) -> None:
     """A submission looks like any table of labels. So the cache folder remembers that imtrain has written it."""
     with contextlib.suppress(OSError, UserError):
         write_text(*_note_of(file))

@@ -169,9 +169,10 @@ class RunFolder:
                 shutil.copyfileobj(original, copy)
 
     def prune(self, epoch: int) -> None:
-        """Remove all but the last --keep_checkpoints of the numbered checkpoints up to `epoch`."""
+        """Of the numbered checkpoints up to `epoch`, keep the last --keep_checkpoints and the one that is resumed."""
         if self.keep_checkpoints is not None:
             matches = (re.fullmatch(self._numbered_pattern(), name) for name in os.listdir(self.path))
             numbered = sorted(((int(m[1]), m[0]) for m in matches if m and int(m[1]) <= epoch), reverse=True)
             for _, name in numbered[self.keep_checkpoints :]:
-                (self / name).unlink()
+                if not (self.resumes_own_file and name == Path(str(self.resume)).name):
+                    (self / name).unlink()

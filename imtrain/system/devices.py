@@ -1,6 +1,7 @@
 """Choose the device, and explain a GPU that torch cannot use."""
 
 import contextlib
+import logging
 import os
 import subprocess
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ import torch
 
 from imtrain.system import linux
 from imtrain.system.errors import UserError, first_line
+
+log = logging.getLogger("imtrain")
 
 CPU = torch.device("cpu")
 HIDES_ALL_GPUS = ("", "-1", "NoDevFiles")  # Values of CUDA_VISIBLE_DEVICES. SLURM sets the last one.
@@ -135,15 +138,29 @@ def _build_to_install(driver: float | None, capability: float | None) -> str:
     return f"Install torch 2.14 and torchvision in their builds for {build}, as pytorch.org describes{update}."
 
 
+def _check_driver(complaint: str) -> None:
+    """For when nvidia-smi lists no GPU. `complaint` is what it has printed, or empty if it is not installed."""
+    if "No devices were found" in complaint:  # The driver works, and this job has been given no GPU.
+        return
+    has_loaded_driver = "Failed to initialize NVML" in complaint and "Not Loaded" not in complaint
+    if has_loaded_driver or (complaint and linux.has_nvidia_gpu()):
+        raise UnusableGpuError(
+            f'NVIDIA\'s driver does not work: nvidia-smi says "{complaint.splitlines()[0]}". '
+            "Restart the machine or the container, or install the driver again."
+        )
+    if linux.has_nvidia_gpu():  # No refusal, as a container that needs no GPU may be placed on any machine.
+        log.warning("Using the CPU: the machine has an NVIDIA GPU, but no driver, or this container was not given it.")
+
+
 def _check_that_no_gpu_is_missed() -> None:
     """For when torch sees no GPU. A machine that only has NVIDIA's tools, as a cluster's CPU nodes do, passes."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in HIDES_ALL_GPUS:
         return
     names = _nvidia_smi("name")
-    if "version mismatch" in names.stdout + names.stderr:
-        raise UnusableGpuError("NVIDIA's driver was updated while it was loaded, so no GPU works. Restart the machine.")
-    if names.returncode or not names.stdout.strip():
+    answer = (names.stdout + names.stderr).strip()
+    if names.returncode or not answer:
+        _check_driver(answer)
         return
     driver, cuda = _driver_version(), torch.version.cuda
     install = _build_to_install(driver, _number_from_nvidia_smi("compute_cap"))

@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+PCI_DEVICES, NVIDIA, DISPLAY_CONTROLLER = Path("/sys/bus/pci/devices"), "0x10de", "0x03"
 NO_CGROUP_LIMIT = 2**62  # cgroup 1 writes a number above this.
 # Constants of Linux and glibc for which Python has no names.
 MFD_CLOEXEC, MADV_POPULATE_WRITE, PR_SET_PDEATHSIG = 1, 23, 1
@@ -52,6 +53,14 @@ def usable_cores() -> set[int]:
 
 def cpu_features() -> set[str]:
     return set(_read(PROC / "cpuinfo").split())
+
+
+def has_nvidia_gpu() -> bool:
+    """On the PCI bus, whether or not it has a driver."""
+    return any(
+        _read(device / "vendor").strip() == NVIDIA and _read(device / "class").startswith(DISPLAY_CONTROLLER)
+        for device in PCI_DEVICES.glob("*")
+    )
 
 
 def machine_id() -> str:

@@ -84,7 +84,7 @@ def test_a_run_that_began_with_sgd_resumes_with_it_and_its_other_folds_must_too(
     assert train(out / "one", *flags, "--lr", 0.05, "--epochs", 2).options["optimizer"] == "sgd"
     flags += ["--num_cv_folds", 2, "--num_job_splits", 2]
     train(out / "folds", *flags, "--optimizer", "sgd", "--job_id", 0)
-    assert "--optimizer sgd" in refusal(out / "folds", *flags, "--job_id", 1)
+    assert "optimizer sgd -> adamw" in refusal(out / "folds", *flags, "--job_id", 1)
 
 
 def test_the_rate_follows_the_size_of_the_weights(start, tmp_path):

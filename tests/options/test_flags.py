@@ -19,6 +19,7 @@ from global_utils import (
 )
 from imtrain.options.config import options_yaml
 from imtrain.options.other_scripts import COUNTERPARTS
+from imtrain.system.errors import UserError
 
 
 def parse(text):
@@ -170,6 +171,8 @@ def test_a_config_files_keyword_values_are_read_as_on_the_command_line(tmp_path)
     opt = parse(f"--config {put_text(tmp_path / 'c.yaml', *lines)}")
     assert opt.opt_kwargs == {"eps": 1e-6, "betas": [0.9, 0.95]} and opt.image_column == "1e3"
     assert opt.model_kwargs == {"depths": (2, 2, 6, 2), "size": (3, 4), "text": "1e-6", "pool": "none"}
+    with pytest.raises(UserError, match=r"opt_kwargs in .* \[1, 2\]"):  # In braces, YAML ends a value at its comma.
+        parse_keywords({"config": put_text(tmp_path / "c.yaml", "opt_kwargs: {betas: (0.9, 0.95)}")})
 
 
 def test_a_run_with_keyword_options_resumes_from_its_options_yaml_and_from_lists(base, tmp_path, out):

@@ -7,6 +7,10 @@ import safetensors.torch
 import torch
 from helpers import NET, put_text, refusal, rows_of, tool, train
 
+from imtrain.data.sources import separating
+from imtrain.results.overwriting import check_run_files
+from imtrain.system.files import write_columns
+
 RUN_FILES = "options.yaml log.csv result.json report.html split.csv left_out.csv unreadable.txt train.done".split()
 FOLDS = ["--num_cv_folds", 2]
 
@@ -48,8 +52,28 @@ def test_a_users_file_with_the_name_of_a_runs_file_stays(base, out, name, more):
 
 
 def test_a_users_table_stays_although_it_looks_like_a_runs(base, data, out):
-    label_table(out / "split.csv", data, "path,label,split", "\r\n")
+    table = label_table(out / "split.csv", data, "path,label,split", "\r\n")
+    train(out, *base, "--dataloader_testing")  # It writes no split.csv, so its log does not make that one imtrain's.
     assert_refused_and_unchanged(out, "split.csv", out, *base)
+    table.unlink()
+    train(out, *base)
+    label_table(out / "left_out.csv", data, "path,label,reason", "\r\n")
+    assert_refused_and_unchanged(out, "left_out.csv", out, *base, "--epochs", 2, "--auto_resume")
+
+
+def test_left_out_csv_is_known_with_each_reason_that_a_run_can_give(tmp_path):
+    reasons = [value for name, value in vars(separating).items() if name.isupper() and isinstance(value, str)]
+    assert len(reasons) >= 5
+    for reason in reasons:
+        write_columns(tmp_path / "left_out.csv", ["path", "label", "reason"], [["a, b.jpg"], ["cat"], [reason]])
+        check_run_files([tmp_path / "left_out.csv"], {})
+
+
+def test_the_checkpoint_that_is_resumed_is_not_pruned(base, out):
+    flags = [*base, "--epochs", 3, "--save_freq", 1]
+    train(out, *flags)
+    train(out, *flags, "--resume", out / "checkpoint_0001.pth", "--keep_checkpoints", 1)
+    assert sorted(file.name for file in out.glob("checkpoint_*")) == ["checkpoint_0001.pth", "checkpoint_0003.pth"]
 
 
 @pytest.mark.parametrize("name", ["log.csv", "result.json", "split.csv", "left_out.csv", "checkpoint_0001.pth"])
@@ -111,6 +135,7 @@ def test_a_run_shares_a_folder_with_other_files_and_replaces_its_own(base, data,
         train(out, *flags, "--epochs", epochs, "--evaluate_only")
         train(out, *flags, "--epochs", epochs, "--dataloader_testing")
         train(tmp_path / "folds", *flags, "--epochs", epochs, *FOLDS)
+        (out / "train.log").unlink()
     assert all((out / name).exists() for name in RUN_FILES) and all(file.read_text() == "mine\n" for file in theirs)
 
 
@@ -134,6 +159,9 @@ def test_predictions_from_another_machine_are_replaced(trained, data, tmp_path):
     tool("predict", *flags, tmp_path / "there.csv")
     tool("predict", *flags, shutil.copy(tmp_path / "there.csv", tmp_path / "here.csv"), "--topk", 2)
     assert "label_2" in rows_of(tmp_path / "here.csv")[0]
+    reviewed = (tmp_path / "there.csv").read_bytes().replace(b"probability", b"probability,my notes")
+    (tmp_path / "there.csv").write_bytes(reviewed)
+    predict_refused(tmp_path, "there.csv", *flags, tmp_path / "there.csv")
 
 
 def test_export_replaces_only_its_own_output(trained, tmp_path):

@@ -26,6 +26,7 @@ from sklearn import metrics
 import imtrain
 from imtrain.results.intervals import wilson_interval
 from imtrain.results.scores import Outputs, compute_scores, merit
+from imtrain.system.devices import CPU, has_native_bf16
 
 
 @pytest.mark.parametrize("batch", [1, 4, 256])
@@ -71,7 +72,8 @@ def test_best_pth_gives_its_score_again_and_the_run_is_left_alone(data, out, fla
     model = ["--arch", "cifar_resnet20", "--model_kwargs", "width=4", "--bn_eps", 0.01, "--input_image_size", 12]
     run = train(out, "--data_dir", data, *model, "--batch_size", 9, "--epochs", 3, "--mean", 0.3, *flags.split())
     before = {file: file.read_bytes() for file in out.glob("*.*")}
-    train(out, "--evaluate_only", "--load_parameters_from", out / "best.pth")
+    also_if_emulated = ["--precision", "bf16"] if "bf16" in flags and not has_native_bf16(CPU) else []
+    train(out, "--evaluate_only", "--load_parameters_from", out / "best.pth", *also_if_emulated)
     assert before == {file: file.read_bytes() for file in out.glob("*.*")}
     epoch, whose = run.result["best_epoch"], "ema" if "live_state_dict" in run.checkpoint("best.pth") else "val"
     logged = run.result["best_top1"], run.column(f"{whose}_loss")[epoch]

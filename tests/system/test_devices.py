@@ -8,6 +8,8 @@ import torch
 from helpers import MODELS, NET, put_text, refusal, train
 from simulated_cuda import simulate
 
+from imtrain.system import linux
+
 V100, A100, RTX_5090 = ("Tesla V100-SXM2-32GB", 7.0), ("NVIDIA A100-SXM4-80GB", 8.0), ("NVIDIA GeForce RTX 5090", 12.0)
 
 
@@ -23,10 +25,11 @@ def with_gpu(folder, gpu, driver):
     return with_nvidia_smi(folder, "case $1 in", *(f"*={key}) echo {x};;" for key, x in answers.items()), "esac")
 
 
-def have_torch_for(cuda):
+def have_torch_for(cuda, pci_devices=linux.PCI_DEVICES):
     """A build that sees no GPU, although the user has hidden none."""
     del os.environ["CUDA_VISIBLE_DEVICES"]
     torch.version.cuda, torch.cuda.is_available = cuda, lambda: False
+    linux.PCI_DEVICES = pci_devices
 
 
 @pytest.mark.parametrize(
@@ -53,18 +56,37 @@ def test_a_gpu_without_kernels_is_refused_with_the_build_to_install(base, tmp_pa
     assert all(words in message for words in ("no kernels", "cu126", "--dist_mode cpu")) and "size" not in message
 
 
-def test_a_driver_that_was_updated_under_the_machine_is_refused(base, tmp_path, out):
-    env = with_nvidia_smi(tmp_path, "echo Failed to initialize NVML: Driver/library version mismatch", "exit 18")
-    assert "Restart" in refusal(out, *base, env=env, prepare=partial(have_torch_for, "13.0"))
+NO_DRIVER = "NVIDIA-SMI has failed because it could not communicate with the NVIDIA driver."
 
 
-def test_the_cpu_can_be_asked_for_and_a_node_with_only_nvidias_tools_uses_it(base, tmp_path):
+@pytest.mark.parametrize(
+    ("complaint", "pci_vendor", "outcome"),
+    [
+        ("Failed to initialize NVML: Driver/library version mismatch", "0x8086", "refused"),
+        ("Failed to initialize NVML: Unknown Error", "0x8086", "refused"),
+        (NO_DRIVER, "0x10de", "refused"),
+        ("", "0x10de", "warned"),
+        (NO_DRIVER, "0x8086", "trained"),
+        ("No devices were found", "0x10de", "trained"),
+    ],
+)
+def test_a_driver_that_does_not_work_is_told_from_a_machine_without_a_gpu(
+    base, tmp_path, out, complaint, pci_vendor, outcome
+):
+    put_text(tmp_path / "pci/0000:01:00.0/vendor", pci_vendor)
+    put_text(tmp_path / "pci/0000:01:00.0/class", "0x030200")
+    env = with_nvidia_smi(tmp_path, f"echo '{complaint}'", "exit 9")
+    run = train(
+        out, *base, env=env, prepare=partial(have_torch_for, "13.0", tmp_path / "pci"), status=int(outcome == "refused")
+    )
+    assert ("NVIDIA" in run.output) == (outcome != "trained") and "Traceback" not in run.output
+
+
+def test_the_cpu_can_be_asked_for(base, tmp_path):
     unusable = {"env": with_gpu(tmp_path / "gpu node", A100, "550.54"), "prepare": partial(have_torch_for, "13.0")}
-    no_gpu = with_nvidia_smi(tmp_path / "cpu node", "echo No devices were found", "exit 6")
     runs = [
         train(tmp_path / "flag", *base, "--dist_mode", "cpu", **unusable),
         train(tmp_path / "hidden", *base, env=unusable["env"] | {"CUDA_VISIBLE_DEVICES": ""}),
-        train(tmp_path / "none", *base, **unusable | {"env": no_gpu}),
     ]
     assert all("Device: cpu" in run.output for run in runs)
 

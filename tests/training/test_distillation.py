@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import torchvision
 from helpers import MODELS, NET, difference, inputs_seen, launch, put_text, refusal, tool, train
 from nets import Memoriser, Net
+from PIL import Image
 
 from global_utils import largest_loaded_size, loaded_size, parse_cmd_options, training_size
 from imtrain.models.features import FeatureTap
@@ -93,6 +94,8 @@ def test_a_teacher_runs_at_the_size_that_its_file_records(base, trained, tmp_pat
     run, batches = inputs_seen(tmp_path / "own", *flags, phase="eval")
     assert batches[3].shape[2:] == (16, 16)  # The teacher's fourth batch. Validation has only two.
     assert f"Teacher: {NET} with {file}, at 16 px" in run.output
+    loader_test = train(tmp_path / "loader", *flags, "--dataloader_testing")
+    assert Image.open(loader_test.folder / "batch.png").width == 8 * (16 + 2)  # Eight images with their frames.
     own, students = (train(tmp_path / str(size), *flags, "--teacher_input_image_size", size) for size in (16, 8))
     assert difference(run.weights, own.weights) == 0 < difference(run.weights, students.weights)
 

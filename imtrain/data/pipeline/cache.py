@@ -159,10 +159,11 @@ def _node_file(cluster: Cluster) -> tuple[int, int, int, int]:
     own, most_bytes = linux.memory_file(name)
     # Ranks in separate containers cannot open each other's descriptors.
     container, handle = (cluster.node.name, linux.pid_namespace()), (os.getpid(), own, name)
-    handles = [theirs for place, theirs in cluster.gather((container, handle)) if place == container]
-    shared = linux.open_memory_file_of(*handles[0])
+    sharers = [theirs for place, theirs in cluster.gather((container, handle)) if place == container]
+    most_bytes = min(cluster.gather(most_bytes))  # So that all ranks divide the file alike.
+    shared = linux.open_memory_file_of(*sharers[0])
     cluster.barrier()
     if shared is None:  # Then this rank's part of its own file is all that it uses.
         shared = os.dup(own)
     os.close(own)
-    return shared, handles.index(handle), len(handles), most_bytes
+    return shared, sharers.index(handle), len(sharers), most_bytes

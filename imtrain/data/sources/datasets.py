@@ -14,7 +14,7 @@ from imtrain.data.sources.flags import SourceFlags
 from imtrain.data.sources.folders import has_open_order
 from imtrain.data.sources.history import ALWAYS_TRAINED, Draw, History
 from imtrain.data.sources.layouts import find_source
-from imtrain.data.sources.separating import LeftOut, separate
+from imtrain.data.sources.separating import UNKNOWN_CLASS, LeftOut, separate
 from imtrain.data.sources.source import Source
 from imtrain.data.sources.split import Split
 from imtrain.data.sources.split_names import split_of
@@ -116,7 +116,7 @@ def training_data(flags: DataFlags, past: History) -> Data:
         test = kept.pop("test")
         is_known = test.has_class_in(pool.classes)
         if not is_known.all():
-            left_out.append(LeftOut("test", test.subset(~is_known), "its class is not one of the training split's"))
+            left_out.append(LeftOut("test", test.subset(~is_known), UNKNOWN_CLASS))
         if is_known.any():
             kept["test"] = test.subset(is_known).relabel(pool.classes, "the training split")
     return Data(

@@ -14,6 +14,7 @@ SEEN = "the weights or their teacher have been trained on it"
 SEEN_GROUP = "the weights or their teacher have been trained on its group"
 IDENTICAL = "it is identical to a validation or test image"
 SAME_GROUP = "its group has a validation or test image"
+UNKNOWN_CLASS = "its class is not one of the training split's"
 
 
 class LeftOut(NamedTuple):

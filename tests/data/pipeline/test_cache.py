@@ -7,12 +7,14 @@ import os
 import random
 import re
 import resource
+import shutil
 import time
+import types
 
 import numpy as np
 import psutil
 import pytest
-from helpers import difference, launch, make_images, put_text, refusal, train
+from helpers import difference, launch, make_images, put_text, refusal, start_by_hand, train
 from PIL import Image
 
 from imtrain.cluster.interface import Cluster
@@ -189,6 +191,21 @@ def test_a_job_with_little_memory_keeps_what_fits(too_large, tmp_path, launcher,
     whole = launch(launcher, ranks, tmp_path / "whole", *too_large)
     assert difference(partly.weights, whole.weights) == 0 and "the cache holds" not in whole.output
     assert re.findall(r"the cache holds (\d+)%", partly.output) == ["39"]
+
+
+def have_a_temporary_file_on_a_disk_that_fills_up():
+    linux._call_libc = lambda *arguments: -1
+    free = 8 * 2**20 // (1 + int(os.environ["TEST_RANK"]))
+    shutil.disk_usage = lambda folder: types.SimpleNamespace(free=free)
+
+
+def test_ranks_that_see_different_room_on_the_disk_divide_the_cache_alike(too_large, tmp_path):
+    started = start_by_hand(
+        [tmp_path / "partly"] * 2, *too_large, prepare=have_a_temporary_file_on_a_disk_that_fills_up
+    )
+    partly, _ = (each.finish() for each in started)
+    assert difference(partly.weights, launch("hand", 2, tmp_path / "whole", *too_large).weights) == 0
+    assert "the cache holds" in partly.output
 
 
 def test_cache_on_is_refused_unless_all_fits(too_large, out):
