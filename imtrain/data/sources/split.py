@@ -70,7 +70,7 @@ def class_key(name: str) -> str:
 
 
 def renumbered(labels: np.ndarray, new_numbers: np.ndarray) -> np.ndarray:
-    labels = np.append(new_numbers, NO_CLASS).astype(np.int32)[labels]
+    labels = np.concatenate([new_numbers, [NO_CLASS]]).astype(np.int32)[labels]
     return labels if labels.ndim == 1 else -np.sort(-labels, 1)
 
 
