@@ -3,7 +3,7 @@
 # requirement at its lower bound, and the newest Python that torch supports.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-oldest=3.10 newest=3.14
+oldest=3.14 newest=3.15
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -20,7 +20,7 @@ rm -rf "$work/oldest"
 echo "Python $newest, the demo"
 micromamba create --quiet --yes --prefix "$work/newest" --channel conda-forge "python=$newest"
 mkdir "$work/checkout"  # The demo makes its .venv there.
-cp -r ./*.py imtrain launch requirements.txt "$work/checkout"
+cp -r ./*.py .python-version imtrain launch requirements.txt "$work/checkout"
 PYTHON=$work/newest/bin/python bash "$work/checkout/launch/demo.sh"
 "$work/newest/bin/python" -c 'import json, sys; assert json.load(open(sys.argv[1]))["top1"] > 90' \
   "$work/checkout/runs/demo/result.json"

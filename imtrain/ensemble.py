@@ -63,5 +63,5 @@ class Ensemble:
 
 def _added(first: Answers, second: Answers) -> Answers:
     indices, in_first, in_second = np.intersect1d(first.indices, second.indices, return_indices=True)
-    rows = first.rows[in_first] + second.rows[in_second] if len(indices) else first.rows[:0]
+    rows = first.rows[in_first.tolist()] + second.rows[in_second.tolist()] if len(indices) else first.rows[:0]
     return Answers(indices, rows, first.failures | second.failures)

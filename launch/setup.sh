@@ -3,10 +3,21 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+# Newer Pythons work too, but some requirements have no wheels for them yet.
+version=$(<"$root/.python-version")
 
-if [ ! -x "$venv/bin/pip" ]; then
-  "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 10) and "imtrain needs Python 3.10 or newer: set PYTHON to one.")'
-  "${PYTHON:-python3}" -m venv "$venv"
+require_version() {
+  "$1" -c "import sys; sys.exit(sys.version_info < (${version/./, }))" ||
+    { echo "error: imtrain needs Python $version or newer. $2" >&2; exit 1; }
+}
+
+if [ -x "$venv/bin/pip" ]; then
+  require_version "$venv/bin/python" "Delete $venv, and run this again."
+else
+  python=${PYTHON:-python$version}
+  [ -n "${PYTHON:-}" ] || "$python" -c '' 2>/dev/null || python=python3
+  require_version "$python" "Set PYTHON to one."
+  "$python" -m venv "$venv"
 fi
 for list in "$root/requirements.txt" "$@"; do
   installed=$venv/installed-$(cksum <"$list" | cut -d' ' -f1)

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,6 @@ except ImportError as error:
     raise UserError(f"Horovod is not installed for this torch. {INSTALL}, or start with torchrun.") from error
 
 log = logging.getLogger("imtrain")
-T = TypeVar("T")
 BUCKET_BYTES = 16 * 2**20
 NAP_SECONDS = 1e-4
 
@@ -134,7 +132,7 @@ class HorovodCluster(Cluster):
         handle = hvd.allreduce_async_(tensor, name=f"vote.{tensor.numel()}", op=hvd.Sum)
         return Pending(partial(hvd.poll, handle), partial(_wait, handle))
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return hvd.allgather_object(value, name="gather")
 
     def broadcast_(self, tensor: Tensor) -> None:

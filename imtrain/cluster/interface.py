@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from imtrain.system import linux
 from imtrain.system.devices import CPU, UnusableGpuError, choose_device
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import core_share, is_forked_child
-
-T = TypeVar("T")
 
 
 class Node(NamedTuple):
@@ -100,7 +98,7 @@ class Cluster:
         """The same for a tensor on the host, without waiting for it."""
         return Pending()
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         return [value]
 
@@ -121,7 +119,7 @@ class Cluster:
     def barrier(self) -> None:
         self.cast(True).read()
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's value, on every rank."""
         if not self.is_main:
             return receive_value(self.broadcast_)
@@ -129,7 +127,7 @@ class Cluster:
             send_value(value, self.broadcast_)
         return value
 
-    def on_main(self, action: Callable[[], T]) -> T:
+    def on_main[T](self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0. All ranks get its result, or its refusal."""
         outcome: Any = None
         if self.is_main:

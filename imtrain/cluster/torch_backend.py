@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,6 @@ from imtrain.cluster.meeting import meet
 from imtrain.system.errors import UserError
 
 log = logging.getLogger("imtrain")
-T = TypeVar("T")
 # Otherwise Gloo's thread may be the last to hold it, and abort the process if it lets go while Python shuts down.
 _LAST_WORK: list[Any] = []
 
@@ -60,7 +59,7 @@ class TorchCluster(Cluster):
         _LAST_WORK[:] = [work]
         return Pending(work.is_completed, work.wait)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values

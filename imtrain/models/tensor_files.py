@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import safetensors
 import torch
 
+from imtrain.models.legacy_format import is_legacy_format, to_zip_format
 from imtrain.system.errors import UserError, first_line
 from imtrain.system.retrying import Patience, may_pass
 
@@ -104,6 +105,11 @@ def _read(path: Path) -> TensorFile:
     data = path.read_bytes()  # All at once, so that a failure to read is never taken for damage.
     if data.startswith(ZIP_MAGIC):
         _check_archive(data, path)
+    elif is_legacy_format(data):
+        try:
+            data = to_zip_format(data)
+        except NotImplementedError as error:
+            raise UserError(f"{path} has {error}, which torch cannot read safely. {SAVE_IT_ANEW}") from error
     return _unpickle(data, path)
 
 

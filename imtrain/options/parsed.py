@@ -3,9 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NoReturn, TypeVar
-
-Record = TypeVar("Record")
+from typing import Any, NoReturn
 
 
 class Options(argparse.Namespace):
@@ -48,6 +46,6 @@ class Options(argparse.Namespace):
         """A copy with these values in place of the defaults. What the user has given stays."""
         return self.replaced(**{name: value for name, value in values.items() if name not in self.given})
 
-    def record(self, kind: type[Record]) -> Record:
+    def record[Record](self, kind: type[Record]) -> Record:
         """A dataclass whose fields are named after flags. This is how a module of the package gets its few values."""
         return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})  # type: ignore[arg-type]

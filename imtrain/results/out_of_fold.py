@@ -26,7 +26,7 @@ ROWS_AT_ONCE = 1024
 
 def _write_rows(file: Path, rows: Iterator[list[Any]]) -> None:
     with atomic_write(file) as output:
-        while some := list(itertools.islice(rows, ROWS_AT_ONCE)):
+        for some in itertools.batched(rows, ROWS_AT_ONCE):
             output.write(csv_text(some).encode(errors="backslashreplace"))
 
 

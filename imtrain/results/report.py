@@ -55,7 +55,7 @@ def _per_class(found: AnyOutputs, classes: list[str], shown: np.ndarray) -> str:
 def _confusions(found: Outputs, classes: list[str], shown: np.ndarray) -> str:
     pairs, counts = np.unique(np.stack([found.labels, found.predicted], 1), axis=0, return_counts=True)
     count_of = {(label, guess): count for (label, guess), count in zip(pairs.tolist(), counts.tolist(), strict=True)}
-    images = np.bincount(found.labels, minlength=len(classes))
+    images = np.bincount(found.labels, minlength=len(classes)).tolist()
     if len(shown) > MATRIX_CLASSES:
         wrong = sorted(
             ((label, guess) for label, guess in count_of if guess not in (label, NO_PREDICTION)),

@@ -6,9 +6,6 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
 
 OUTAGE_SECONDS = 30.0
 MISSING_FILE_SECONDS = 2.0  # A file that is missing from a folder that is there has most likely been deleted.
@@ -32,7 +29,7 @@ class Patience:
         self.rests_until: dict[float, float] = {}
         """By the length of the wait that was in vain."""
 
-    def retry(self, action: Callable[[], T], path: Path | str) -> T:
+    def retry[T](self, action: Callable[[], T], path: Path | str) -> T:
         """`action` uses `path`. It may raise an OSError, or another error that an OSError has caused."""
         first_failure, pause = None, 0.02
         while True:

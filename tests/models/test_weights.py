@@ -6,6 +6,7 @@ import enum
 import functools
 import pathlib
 import subprocess
+import zipfile
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from helpers import difference, launch, put_text, tool, train
 from nets import Net
 from torch import nn
 
+from imtrain.models.tensor_files import Damaged, read_tensor_file
 from imtrain.models.weights import load_weights
 from imtrain.results.checkpoint import read_weights
 from imtrain.system.errors import UserError
@@ -85,19 +87,46 @@ def test_a_model_that_was_saved_whole_gives_its_weights(tmp_path):
 
 
 def test_a_whole_file_that_cannot_be_read_safely_is_not_called_damaged(tmp_path):
-    torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "script.pt")
+    torch.save({}, tmp_path / "script.pt")  # torch can no longer write TorchScript, but still recognises it.
+    with zipfile.ZipFile(tmp_path / "script.pt", "a") as archive:
+        archive.writestr("script/constants.pkl", b"")
+    with pytest.raises(RuntimeError, match="TorchScript"):
+        torch.load(tmp_path / "script.pt")
+    torch.save(Net(3).state_dict(), tmp_path / "legacy.pt", pickle_protocol=4, _use_new_zipfile_serialization=False)
+    torch.save(nn.Linear(2, 2), tmp_path / "legacy_module.pt", _use_new_zipfile_serialization=False)
     torch.save(Net(3).state_dict(), tmp_path / "newer.pt", pickle_protocol=4)
     for file in tmp_path.iterdir():
         with pytest.raises(UserError, match="save only its state dict"):
             read_weights(file)
 
 
-def test_nothing_in_a_file_is_run(tmp_path):
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_the_legacy_format_gives_the_saved_tensors(tmp_path, protocol):
+    shared = torch.arange(24.0).reshape(4, 6)
+    content = {"shared": shared, "view": shared[1:, ::2].T, "empty": torch.zeros(0), "scalar": torch.tensor(7)}
+    for dtype in torch.half, torch.bfloat16, torch.double, torch.uint8, torch.int32, torch.bool:
+        content |= {f"{dtype}{length}": torch.arange(length).to(dtype) for length in range(1, 300, 20)}
+    torch.save(content, tmp_path / "w.pth", pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_tensor_file(tmp_path / "w.pth").content, content, rtol=0, atol=0)
+
+
+def test_a_legacy_file_that_is_cut_off_anywhere_is_called_damaged(tmp_path):
+    torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "w.pth", _use_new_zipfile_serialization=False)
+    whole = (tmp_path / "w.pth").read_bytes()
+    for length in range(len(whole)):
+        (tmp_path / "w.pth").write_bytes(whole[:length])
+        with pytest.raises(Damaged):
+            read_tensor_file(tmp_path / "w.pth")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_nothing_in_a_file_is_run(tmp_path, is_zip):
     class Touch:
         def __reduce__(self):
             return subprocess.call, (["touch", str(tmp_path / "ran")],)
 
-    assert not loaded(Net(3), {"model": Net(3).state_dict(), "extra": Touch()}, tmp_path)
+    content = {"model": Net(3).state_dict(), "extra": Touch()}
+    assert not loaded(Net(3), content, tmp_path, _use_new_zipfile_serialization=is_zip)
     assert not (tmp_path / "ran").exists()
 
 

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,7 +32,6 @@ POLL_SECONDS = 0.25
 START_SECONDS = 2.0
 MAX_TASK_BYTES = 4096
 TASKS_AHEAD = 3  # For each worker. More would fill the queue.
-T = TypeVar("T")
 
 
 class WorkerError(RuntimeError):
@@ -189,7 +188,7 @@ class WorkerPool:
         self.queue.close()
 
 
-def map_in_workers(work: Callable[[int], T], count: int, per_task: int = 32) -> Iterator[T]:
+def map_in_workers[T](work: Callable[[int], T], count: int, per_task: int = 32) -> Iterator[T]:
     """`work(0)` to `work(count - 1)`, in order, on all the cores of this process."""
 
     def work_on(start: int) -> list[T]:
@@ -205,7 +204,7 @@ def map_in_workers(work: Callable[[int], T], count: int, per_task: int = 32) -> 
             yield from pool.result(tickets.popleft())
 
 
-def run_apart(work: Callable[[], T]) -> T:
+def run_apart[T](work: Callable[[], T]) -> T:
     """In a process of its own, so that the memory which it takes goes back to the system."""
     with contextlib.closing(WorkerPool(lambda _: work(), worker_count(1))) as pool:
         return pool.result(pool.submit(None))

@@ -218,7 +218,7 @@ class Split:
             names=self.names.subset(mask),
             rows=np.arange(len(rows), dtype=np.int32),
             labels=self.labels[mask],
-            read_row=read and (lambda row: read(rows[row])),
+            read_row=read and (lambda row: read(int(rows[row]))),
             stored_groups=None if self.stored_groups is None else self.stored_groups[mask],
             kind=f"{self.kind} {name}",
         )

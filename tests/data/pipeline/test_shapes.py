@@ -7,7 +7,6 @@ import pytest
 import timm
 import torch
 from helpers import MEAN, NET, STD, difference, inputs_seen, make_images, refusal, train
-from packaging.version import Version
 from PIL import Image
 
 from imtrain.data.pipeline.augment import Augmentation
@@ -35,8 +34,7 @@ def test_each_distinct_published_configuration_gives_timms_view():
     for name in timm.list_pretrained():
         config = timm.data.resolve_data_config(pretrained_cfg=vars(timm.models.get_pretrained_cfg(name)))
         distinct[repr(config)] = name, config
-    modes = {"center", "squash", "border"} if Version(timm.__version__) >= Version("1.0.30") else {"center", "squash"}
-    assert {config["crop_mode"] for _, config in distinct.values()} == modes
+    assert {config["crop_mode"] for _, config in distinct.values()} == {"center", "squash", "border"}
     for name, config in distinct.values():
         settings = timm_settings(f"timm:{name}")
         del settings["num_classes"]
