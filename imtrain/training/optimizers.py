@@ -88,10 +88,8 @@ def get_optimizer(
 
 
 def _optimizer(groups: list[dict[str, Any]], flags: OptimizerFlags) -> torch.optim.Optimizer:
-    # torch 2.9's fused SGD gives wrong values for 16-bit weights on a CPU.
-    may_fuse = not any(weight.is_cpu and weight.itemsize == 2 for group in groups for weight in group["params"])
     torchs: dict[str, tuple[Any, dict[str, Any]]] = {
-        "sgd": (torch.optim.SGD, {"momentum": flags.momentum, "nesterov": flags.nesterov, "fused": may_fuse}),
+        "sgd": (torch.optim.SGD, {"momentum": flags.momentum, "nesterov": flags.nesterov, "fused": True}),
         "adam": (torch.optim.Adam, {"fused": True}),
         "adamw": (torch.optim.AdamW, {"fused": True}),
         "adadelta": (torch.optim.Adadelta, {"rho": flags.adadelta_rho, "eps": flags.adadelta_eps}),
