@@ -2,12 +2,13 @@
 
 import contextlib
 import difflib
-import gc
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
+
+from imtrain.system.garbage import skip_collection_at_exit
 
 BAD_FLAGS = 2
 NOT_FINISHED = 75  # EX_TEMPFAIL: nothing is wrong, run the command again.
@@ -69,4 +70,4 @@ def run_command(main: Callable[[list[str]], object]) -> None:
         exit_now(1, f"error: {error}\n")
     except Exception:
         exit_now(1, traceback.format_exc())
-    gc.freeze()  # Or Python would spend most of a second on collecting torch's objects as it exits.
+    skip_collection_at_exit()

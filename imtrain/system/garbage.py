@@ -1,7 +1,10 @@
-"""Looking for garbage after every 700 new objects makes importing torch and timm a third slower."""
+"""Python's garbage collector makes importing torch and timm a third slower, and adds a second to the exit."""
 
+import atexit
 import contextlib
 import gc
+import os
+import sys
 from collections.abc import Iterator
 
 
@@ -19,3 +22,16 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def skip_collection_at_exit() -> None:
+    """For a command that has succeeded. Exit handlers still run, and open files are still flushed."""
+    gc.freeze()
+    if sys.stderr:
+        atexit.register(_hide_native_stderr)
+
+
+def _hide_native_stderr() -> None:
+    """Triton's C++ bindings would list their uncollected objects as leaks. Python's own messages still show."""
+    sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
