@@ -3,7 +3,7 @@
 # requirement at its lower bound, and the newest Python that torch supports.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-oldest=3.14 newest=3.15
+oldest=$(<.python-version) newest=3.15
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

@@ -77,6 +77,10 @@ def holds_code(path: Path | str, name: str) -> UserError:
     return UserError(f"{path} holds a Python object ({name}), and loading it could run code. {SAVE_IT_ANEW}")
 
 
+def _cannot_read_safely(path: Path, feature: str) -> UserError:
+    return UserError(f"{path} has {feature}, which torch cannot read safely. {SAVE_IT_ANEW}")
+
+
 def _unpickle(data: bytes, path: Path) -> TensorFile:
     """torch's safe reader names the first object that it does not know. It is given a stand-in, and tries again."""
     objects: list[str] = []
@@ -89,9 +93,7 @@ def _unpickle(data: bytes, path: Path) -> TensorFile:
             if needed and needed[1] not in objects and len(objects) < MAX_OBJECTS:
                 objects.append(needed[1])
             elif "Unsupported operand 149" in str(error):
-                raise UserError(
-                    f"{path} has pickle protocol 4 or later, which torch cannot read safely. {SAVE_IT_ANEW}"
-                ) from error
+                raise _cannot_read_safely(path, "pickle protocol 4 or later") from error
             elif needed or objects:
                 raise holds_code(path, needed[1] if needed else objects[-1]) from error
             else:
@@ -109,7 +111,7 @@ def _read(path: Path) -> TensorFile:
         try:
             data = to_zip_format(data)
         except NotImplementedError as error:
-            raise UserError(f"{path} has {error}, which torch cannot read safely. {SAVE_IT_ANEW}") from error
+            raise _cannot_read_safely(path, str(error)) from error
     return _unpickle(data, path)
 
 
