@@ -1,6 +1,6 @@
 """A module's running statistics, such as batch norm's. Each rank has its own until the epoch ends."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,33 @@ from imtrain.models.layers import Place
 
 class Snapshot(NamedTuple):
     floats: Tensor
-    counters: Tensor | None
+    counters: Tensor
 
 
-def _is_counter(buffer: Tensor) -> bool:
-    return buffer.ndim == 0 and buffer.dtype == torch.int64
+class _FlatCopy:
+    """Copies many buffers to and from one flat tensor. A call for each buffer would keep a small model's GPU idle."""
+
+    def __init__(self, module: nn.Module, names: list[str]) -> None:
+        self.places = [Place.of(module, name) for name in names]
+        buffers = self._buffers()
+        self.flat = torch.cat([buffer.detach().flatten() for buffer in buffers]) if buffers else torch.zeros(0)
+        parts = self.flat.split([buffer.numel() for buffer in buffers]) if buffers else []
+        self.views = [part.view(buffer.shape) for part, buffer in zip(parts, buffers, strict=True)]
+
+    def _buffers(self) -> list[Any]:
+        return [layer._buffers[name] for layer, name in self.places]
+
+    @torch.no_grad()
+    def read(self) -> Tensor:
+        if self.places:
+            torch._foreach_copy_(self.views, self._buffers())
+        return self.flat.clone()
+
+    @torch.no_grad()
+    def write(self, values: Tensor) -> None:
+        if self.places:
+            self.flat.copy_(values)
+            torch._foreach_copy_(self._buffers(), self.views)
 
 
 class Statistics:
@@ -23,36 +45,28 @@ class Statistics:
 
     def __init__(self, module: nn.Module) -> None:
         saved = module.state_dict().keys()
-        names = [name for name, buffer in module.named_buffers() if name in saved and buffer.is_floating_point()]
-        self.places = [Place.of(module, name) for name in names]
-        counters = [name for name, buffer in module.named_buffers() if name in saved and _is_counter(buffer)]
-        self.counters = [Place.of(module, name) for name in counters]
+        buffers = {name: buffer for name, buffer in module.named_buffers() if name in saved}
+        self.floats = _FlatCopy(module, [name for name, buffer in buffers.items() if buffer.is_floating_point()])
+        counters = [name for name, buffer in buffers.items() if buffer.ndim == 0 and buffer.dtype == torch.int64]
+        self.counters = _FlatCopy(module, counters)
 
     def read(self) -> Tensor:
-        if not self.places:
-            return torch.zeros(0)
-        return torch.cat([place.tensor().detach().flatten() for place in self.places])
+        return self.floats.read()
 
-    @torch.no_grad()
     def write(self, flat: Tensor) -> None:
-        if buffers := [place.tensor() for place in self.places]:
-            parts = flat.to(buffers[0].device).split([buffer.numel() for buffer in buffers])
-            shaped = [part if b.ndim == 1 else part.view(b.shape) for part, b in zip(parts, buffers, strict=True)]
-            torch._foreach_copy_(buffers, shaped)
+        self.floats.write(flat)
 
     def snapshot(self) -> Snapshot:
-        counters = torch.stack([place.tensor() for place in self.counters]) if self.counters else None
-        return Snapshot(self.read(), counters)
+        return Snapshot(self.floats.read(), self.counters.read())
 
     def go_back_to(self, before: Snapshot) -> None:
         """As if the batches since then had not been run."""
-        self.write(before.floats)
-        if before.counters is not None:
-            torch._foreach_copy_([place.tensor() for place in self.counters], list(before.counters))
+        self.floats.write(before.floats)
+        self.counters.write(before.counters)
 
     def undo_if(self, failed: Tensor, before: Snapshot) -> None:
         """Go back to `before` after a failed update, and wherever a value is not finite."""
-        if self.places:
+        if self.floats.places:
             now = self.read()
             self.write(torch.where(failed | ~now.isfinite(), before.floats, now))
 
