@@ -8,15 +8,31 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from imtrain.data.sources.flags import COLUMN_FLAGS, PLACE_FLAGS
-from imtrain.models.model_files import load_py_module_from_path as load_py_module_from_path
-from imtrain.models.model_files import names_python_file
-from imtrain.options import values
-from imtrain.options.parsed import Options
-from imtrain.options.parser import Group, Parser, add_switch
-from imtrain.options.rules import Clash, Need, apply_rules, needs_flag, needs_no_flag
-from imtrain.options.source_flags import add_source_flags
-from imtrain.options.values import amount, count, index, number, path, positive, positive_share, share
+from imtrain.config.options import COLUMN_FLAGS, PATH_FLAGS, Options
+from imtrain.config.parser import (
+    Group,
+    Parser,
+    add_source_flags,
+    add_switch,
+    amount,
+    architecture,
+    count,
+    epoch_list,
+    finite,
+    index,
+    key_value,
+    loss_scale,
+    number,
+    path,
+    positive,
+    positive_share,
+    share,
+    size,
+    stages,
+)
+from imtrain.config.rules import Clash, Need, apply_rules, needs_flag, needs_no_flag
+from imtrain.models.user_file import load_py_module_from_path as load_py_module_from_path
+from imtrain.models.user_file import names_python_file
 from imtrain.system.errors import BAD_FLAGS, FlagError, UserError
 from imtrain.system.files import write_text
 from imtrain.system.log_handlers import ConsoleHandler, LogFileHandler
@@ -80,7 +96,7 @@ def _precision_flags(group: Group) -> None:
     switch("--apex", "train at --apex_opt_level; this runs on torch.amp and needs no apex")
     add("--apex_opt_level", choices=("O0", "O1", "O2", "O3"), default="O1",
         help="O0: fp32. O1: fp16 autocast. O2: fp16 model, fp32 norm layers and master weights. O3: pure fp16")
-    add("--apex_loss_scale", type=values.loss_scale, default="dynamic", help="dynamic, or a fixed number")
+    add("--apex_loss_scale", type=loss_scale, default="dynamic", help="dynamic, or a fixed number")
     add("--compile", choices=("auto", "on", "off"), default="auto", help="torch.compile; auto: long runs on one GPU")
     add("--cache", choices=("auto", "on", "off"), default="auto",
         help="keep decoded images in memory; auto: as many as fit in half of it; on: refuse unless all fit")
@@ -96,7 +112,7 @@ def _rate_flags(group: Group) -> None:
     add("--warmup", type=amount, default=0.0, help="epochs of linear warm-up")
     add("--warmup_from", choices=("zero", "one_worker"), default="zero", help="one_worker starts at peak / ranks")
     add("--lr_mode", choices=LR_MODES, default="cosine", help="the curve after the warm-up")
-    add("--lr_stage_list", type=values.epoch_list, metavar="30,60,80",
+    add("--lr_stage_list", type=epoch_list, metavar="30,60,80",
         help="step decays when a listed epoch begins, stagedecay when it has ended")
     add("--lr_stage_decay", type=positive_share, default=0.1, help="the factor at each listed epoch")
     add("--epoch_offset", type=index, default=0, help="use the curve of epochs + offset epochs, starting at offset")
@@ -111,19 +127,19 @@ def _model_flags(group: Group) -> None:
     switch("--nesterov", "Nesterov momentum for sgd")
     add("--adadelta_rho", type=share, default=0.9, help="adadelta's averaging factor")
     add("--adadelta_eps", type=positive, default=1e-9, help="adadelta's epsilon")
-    add("--opt_kwargs", type=values.key_value, nargs="*", action="extend", metavar="K=V",
+    add("--opt_kwargs", type=key_value, nargs="*", action="extend", metavar="K=V",
         help="for the optimizer, such as betas=0.9,0.95 eps=1e-6")
     add("--weight_decay", "--wd", type=amount, default=4e-5,
         help="weight decay, less biases, norm layers and what the model exempts")
     switch("--no_bn_wd_skip", "decay those too")
     add("--grad_clip", type=positive, help="clip the gradients once per update, after reduction and unscaling")
     add("--grad_clip_mode", choices=("norm", "value"), default="norm", help="clip the total norm, or each value")
-    add("--arch", type=values.architecture,
+    add("--arch", type=architecture,
         help="a torchvision name, timm:NAME, cifar_resnet20, cifar_resnet56 or file.py:Name "
              "(default: the checkpoint's, else resnet18)")
     add("--num_classes", type=number(int, 2), help="outputs of the model (default: the data's classes)")
     switch("--pretrained", "start from the published weights, with their preprocessing")
-    add("--model_kwargs", type=values.key_value, nargs="*", action="extend", metavar="K=V", help="for the constructor")
+    add("--model_kwargs", type=key_value, nargs="*", action="extend", metavar="K=V", help="for the constructor")
     add("--load_parameters_from", type=path, metavar="FILE", help="weights only: a torch or safetensors file")
     switch("--strict_load", "refuse a head of another size, in place of resetting it")
     add("--weight_init", choices=("None", "xavier", "MSRAPrelu", "custom"), default="None",
@@ -138,7 +154,7 @@ def _fine_tuning_flags(group: Group) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
     add("--recipe", choices=("auto", "finetune", "scratch"), default="auto",
         help="the defaults for the options left open; auto: finetune where the run starts from weights")
-    add("--freeze", type=values.stages, default="0", metavar="N",
+    add("--freeze", type=stages, default="0", metavar="N",
         help="freeze the stem and the first N stages, or with backbone, all but the head")
     add("--layer_decay", type=positive_share, metavar="D", help="each layer's rate is this share of the next one's")
     add("--head_lr_scale", type=positive, default=1.0, metavar="N", help="the head learns at N times the rate")
@@ -160,7 +176,7 @@ def _data_flags(group: Group) -> None:
     switch("--auto_batch_size", "split a given batch into parts that fit in memory, or choose the largest that fits")
     add("--workers_per_gpu", type=index,
         help="loader processes, at most one for each of a rank's cores (default: that many, up to 64)")
-    add("--input_image_size", type=values.size, default=224, metavar="SIZE",
+    add("--input_image_size", type=size, default=224, metavar="SIZE",
         help="a side, or HEIGHTxWIDTH; built-in sets and given weights bring their own")
     add("--input_image_crop", type=number(float, 0, 2, strict=True), default=0.875,
         help="evaluation resizes to size / crop, and takes the centre")
@@ -169,12 +185,12 @@ def _data_flags(group: Group) -> None:
              "fit: the whole image with its shape kept. auto: pad up to 64 px, fit for long images, else resized")
     add("--crop_mode", choices=("center", "squash", "border"), default="center",
         help="with the resized crop, evaluation's resize covers the size, is squashed to it, or fits into it")
-    add("--val_image_size", type=values.size, metavar="SIZE", help="size for evaluation (default: --input_image_size)")
+    add("--val_image_size", type=size, metavar="SIZE", help="size for evaluation (default: --input_image_size)")
     add("--interpolation", choices=("bilinear", "bicubic", "lanczos", "nearest"), default="bilinear",
         help="the filter for resizing, and for rotations and shears")
     add("--mean", type=amount, nargs="+", default=[0.485, 0.456, 0.406], help="one value or three, from 0 to 1")
     add("--std", type=positive, nargs="+", default=[0.229, 0.224, 0.225], help="one value or three")
-    add("--pixel_range", type=values.finite, nargs=2, metavar=("LOW", "HIGH"),
+    add("--pixel_range", type=finite, nargs=2, metavar=("LOW", "HIGH"),
         help="black and white in images deeper than 8 bits (default: found once for the data set)")
     add("--crop_scale", type=positive_share, nargs=2, default=[0.08, 1.0], metavar=("MIN", "MAX"),
         help="the random crop's share of the area")
@@ -183,7 +199,7 @@ def _data_flags(group: Group) -> None:
     switch("--no_hflip", "no random mirroring")
     switch("--vflip", "random upside-down flips")
     add("--rotate", type=number(float, 0, 180), metavar="DEGREES", help="random rotation by up to so many degrees")
-    add("--progressive_resize", type=values.size, metavar="SIZE",
+    add("--progressive_resize", type=size, metavar="SIZE",
         help="start at this size or short side, and grow to the full size in four stages")
     switch("--no_data_augment", "train on the evaluation transform")
     switch("--auto_augment", "AutoAugment's ImageNet policy, or its CIFAR policy up to 64 px")
@@ -207,10 +223,10 @@ def _data_flags(group: Group) -> None:
 
 def _distillation_flags(group: Group) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
-    add("--teacher_arch", type=values.architecture, help="as --arch (default: that of the teacher's checkpoint)")
+    add("--teacher_arch", type=architecture, help="as --arch (default: that of the teacher's checkpoint)")
     switch("--teacher_pretrained", "the teacher has its published weights")
     add("--teacher_load_parameters_from", type=path, metavar="FILE", help="the teacher's weights")
-    add("--teacher_input_image_size", type=values.size, metavar="SIZE",
+    add("--teacher_input_image_size", type=size, metavar="SIZE",
         help="images load at the larger size (default: the one that its weights record, else the student's)")
     add("--teacher_logit_weight", type=amount, default=1.0, help="of cross entropy against the teacher's softmax")
     add("--teacher_temperature", type=positive, default=1.0, help="softens both sides; the loss grows by its square")
@@ -305,7 +321,7 @@ NEEDS = [
     Need(["adadelta_rho", "adadelta_eps"], ["optimizer"],
          lambda opt: opt.optimizer == "adadelta", "--optimizer adadelta"),
     Need(["data_dir"], ["dataset"], lambda opt: opt.dataset != "demo", "a --dataset other than demo"),
-    Need([*PLACE_FLAGS, *COLUMN_FLAGS, "exclude"], ["dataset"],
+    Need([*PATH_FLAGS, *COLUMN_FLAGS, "exclude"], ["dataset"],
          lambda opt: opt.dataset in ("folder", "imagenet"), "--dataset folder or imagenet"),
     Need(["input_image_crop"], ["crop"], lambda opt: opt.crop in ("auto", "resized") or opt.input_image_crop == 1,
          "--crop resized: pad and fit evaluate the whole image"),

@@ -6,7 +6,8 @@ Top to bottom: what a run is made of, train_one_epoch with the step, validate, t
 import sys
 
 from global_utils import parse_cmd_options
-from imtrain.system.garbage import collect_rarely
+from imtrain.config.options import Options
+from imtrain.system.startup import collect_rarely
 
 if __name__ == "__main__":
     parse_cmd_options(sys.argv[1:])  # Answer --help and refuse bad flags before torch takes seconds to import.
@@ -22,42 +23,40 @@ from torch import Tensor, nn
 
 import global_utils
 import utils
-from imtrain.cluster.connecting import ClusterFlags, connected
-from imtrain.cluster.interface import Cluster, Replica
-from imtrain.cluster.stopping import StopSignal
-from imtrain.cluster.sync_bn import synced_batch_norm
-from imtrain.cluster.voting import UpdateVote
-from imtrain.cluster.waiting import Pace, slow_rank, waiting_share
-from imtrain.data.pipeline.feed import Feed
-from imtrain.data.pipeline.sampler import TrainingSampler
-from imtrain.models import stages
-from imtrain.models.building import Built, ModelFlags, build_model
-from imtrain.options import summary
-from imtrain.options.assignments import Assignment, assign_runs, check_nothing_is_lost, trains_all_folds
-from imtrain.options.feeding import build_sampler, open_feed
-from imtrain.options.parsed import Options
-from imtrain.options.plan import Plan, fit_batch, fit_layers, fit_rates, make_plan
-from imtrain.options.start import Start, read_start, read_teacher
-from imtrain.results import advice, resuming
+from imtrain.config import summary
+from imtrain.config.assignments import Assignment, assign_runs, check_nothing_is_lost, trains_all_folds
+from imtrain.config.feeding import build_sampler, open_feed
+from imtrain.config.plan import Plan, fit_batch, fit_layers, fit_rates, make_plan
+from imtrain.config.start import Start, read_start, read_teacher
+from imtrain.data.loader import DataLoader
+from imtrain.data.sampler import TrainingSampler
+from imtrain.distributed.backends import init_distributed
+from imtrain.distributed.comm import Pace, ProcessGroup, Replica, slow_rank, waiting_share
+from imtrain.distributed.signals import StopSignal, UpdateVote
+from imtrain.distributed.sync_bn import synced_batch_norm
+from imtrain.models.build import Built, build_model
+from imtrain.models.inspect import freeze, lr_scales, zero_head
+from imtrain.results import advice
 from imtrain.results.ending import Ending
 from imtrain.results.folds import begin_fold, check_same_choices, summarise_folds
 from imtrain.results.report import write_results
-from imtrain.results.run_folder import BATCH_PICTURE, BEST, CURVES, DONE, HISTORY, LATEST, LOG, RunFolder, new_run_dir
+from imtrain.results.resume import done_record, earlier_result
+from imtrain.results.run_dir import BATCH_PICTURE, BEST, CURVES, DONE, HISTORY, LATEST, LOG, RunDir, new_run_dir
 from imtrain.results.scores import scores_by_class
 from imtrain.results.split_files import write_split_files, writing_split_files
 from imtrain.results.validation import OutputTable, Validation
 from imtrain.results.wandb_log import WandbLog
 from imtrain.system import settings
 from imtrain.system.devices import explaining_out_of_memory
-from imtrain.system.errors import DataFailure, Stopped, UserError, run_command
+from imtrain.system.errors import DataError, Stopped, UserError, run_command
 from imtrain.system.files import strict_json
 from imtrain.system.sizes import Size
-from imtrain.training.compiling import KernelFlags, tuned_kernels
+from imtrain.training.amp import LossScale, Precision, over_fp32_weights, without_emulation
+from imtrain.training.compile import KernelFlags, tuned_kernels
 from imtrain.training.distillation import Distillation, DistillationFlags
 from imtrain.training.ema import EMA
 from imtrain.training.objective import AroundTheModel, Objective
 from imtrain.training.optimizers import OptimizerFlags, get_optimizer, named_as_undecayed
-from imtrain.training.precision import LossScale, Precision, over_fp32_weights, without_emulation
 from imtrain.training.progress import EpochClock, Progress
 from imtrain.training.rehearsal import Rehearsal
 from imtrain.training.saving import Parts, Saver, ready_to_score
@@ -76,9 +75,9 @@ class Run:
     opt: Options
     """Each flag with its settled value."""
     plan: Plan
-    cluster: Cluster
-    folder: RunFolder
-    feed: Feed
+    comm: ProcessGroup
+    folder: RunDir
+    feed: DataLoader
     stop: StopSignal
 
 
@@ -109,12 +108,12 @@ class Training:
 
 def train_one_epoch(run: Run, training: Training) -> Pace:
     """Train from `progress.position` to the end of the epoch. Nothing in the step waits for the device."""
-    opt, cluster, precision, progress = run.opt, run.cluster, run.plan.precision, training.progress
+    opt, comm, precision, progress = run.opt, run.comm, run.plan.precision, training.progress
     size = global_utils.training_size(opt, progress.epoch)
     updates = training.sampler.updates(progress.epoch, progress.position)
     batches = run.feed.training(updates, global_utils.loaded_size(opt, size), progress.epoch)
-    clock = EpochClock(progress, run.feed.loader, cluster)
-    vote = UpdateVote(cluster, lambda: own_wishes(run, training))
+    clock = EpochClock(progress, run.feed.loader, comm)
+    vote = UpdateVote(comm, lambda: own_wishes(run, training))
     training.meter.begin_epoch()
     training.objective.train()
 
@@ -124,13 +123,13 @@ def train_one_epoch(run: Run, training: Training) -> Pace:
         for number, request in enumerate(update.batches):
             images, targets, labels = next(batches)
             counted = request.counted  # Any images after these only fill a short batch up.
-            with training.replica.batch(number, len(update.batches)), synced_batch_norm(cluster, opt.sync_bn):
+            with training.replica.batch(number, len(update.batches)), synced_batch_norm(comm, opt.sync_bn):
                 with precision.autocast():
                     outcome = training.replica.module(images.to(precision.input_type), targets, size)
                 if request is update.batches[-1]:
                     vote.send_ahead()
                 # The ranks' gradients are averaged, so this makes the mean over the update's images, however few.
-                loss = outcome.loss[:counted].sum() * (cluster.size / update.samples)
+                loss = outcome.loss[:counted].sum() * (comm.size / update.samples)
                 training.replica.backward(training.updater.scaled(loss))
             measured.append((outcome.means(labels, counted), counted))
         due = confer(run, training, vote, before)
@@ -159,7 +158,7 @@ class Due(NamedTuple):
 def own_wishes(run: Run, training: Training) -> tuple[bool, ...]:
     """To stop, to save, to refresh the progress bar, and to tell of trouble with the data."""
     is_overdue = training.saver.minutes_unsaved() > run.opt.save_minutes
-    return run.stop.is_wanted(run.cluster), is_overdue, training.meter.is_stale(), run.feed.has_news
+    return run.stop.is_wanted(run.comm), is_overdue, training.meter.is_stale(), run.feed.has_news
 
 
 def confer(run: Run, training: Training, vote: UpdateVote, before: Snapshot) -> Due:
@@ -168,7 +167,7 @@ def confer(run: Run, training: Training, vote: UpdateVote, before: Snapshot) -> 
     try:
         if has_news:
             run.feed.share_news(run.stop.agreed)
-    except (DataFailure, Stopped):
+    except (DataError, Stopped):
         training.statistics.go_back_to(before)
         raise
     return Due(saves, refreshes)
@@ -179,7 +178,7 @@ def after_update(run: Run, training: Training, due: Due, clock: EpochClock, is_l
     progress, saver = training.progress, training.saver
     if is_last:
         for statistics in saver.statistics:  # From here on, all ranks evaluate the model that is saved.
-            statistics.average(run.cluster)
+            statistics.average(run.comm)
     saver.writer.check()
     clock.tick()
     logs = progress.updates % run.opt.print_freq == 0
@@ -201,15 +200,15 @@ def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None =
     split, scored = run.plan.data.splits[name], [(model.eval(), precision)]
     if ema:
         scored.append((ema.module, Precision(over_fp32_weights(precision.name), precision.device)))
-    tables = [OutputTable(split, run.cluster.device, utils.accuracy) for _ in scored]
+    tables = [OutputTable(split, run.comm.device, utils.accuracy) for _ in scored]
 
     for batch in run.feed.validation(name, run.stop):
         for (module, own_precision), table in zip(scored, tables, strict=True):
             table.add(batch.indices, batch.labels, own_precision.logits(module, batch.images))
 
-    outputs = [table.gather(run.cluster) for table in tables]
+    outputs = [table.gather(run.comm) for table in tables]
     if not len(outputs[0].indices):
-        raise DataFailure(f"no image in {split.root} can be read. {run.feed.unreadable.list_file} says why.")
+        raise DataError(f"no image in {split.root} can be read. {run.feed.unreadable.list_file} says why.")
     return Validation.of(split, *outputs)
 
 
@@ -217,7 +216,7 @@ def score_best(run: Run, training: Training, name: str = "val") -> Validation | 
     best = training.saver.read_best()
     if best is None:
         return None
-    precision, device = run.plan.precision, run.cluster.device
+    precision, device = run.plan.precision, run.comm.device
     if best.precision != precision.name:  # It holds the EMA, or is from before a resume, perhaps on other hardware.
         precision = Precision(without_emulation(best.precision, device), device)
     model = ready_to_score(best, run.opt.arch, precision, run.plan.preprocessing.val_size)
@@ -225,14 +224,14 @@ def score_best(run: Run, training: Training, name: str = "val") -> Validation | 
 
 
 def log_epoch(run: Run, training: Training, pace: Pace, validation: Validation | None, val_seconds: float) -> None:
-    progress, means, paces = training.progress, training.metric.read(), run.cluster.gather(pace)
+    progress, means, paces = training.progress, training.metric.read(), run.comm.gather(pace)
     values = {
         "lr": progress.lr,
         **{f"train_{name}": means.pop(name) for name in ("loss", "top1") if name in means},
         "train_time": progress.seconds,
         "images_per_s": progress.position / progress.seconds,
         "data_wait": progress.data_wait,
-        **({"rank_wait": waiting_share(paces)} if run.cluster.size > 1 else {}),
+        **({"rank_wait": waiting_share(paces)} if run.comm.size > 1 else {}),
         "skipped_updates": int(training.updater.skipped_updates),
         **means,
     }
@@ -244,7 +243,7 @@ def log_epoch(run: Run, training: Training, pace: Pace, validation: Validation |
     if validation:
         series, by_class = scores_by_class(validation.outputs, run.plan.data.classes)
         training.log(utils.Step(series, progress.epoch), by_class)
-    if run.cluster.is_main:
+    if run.comm.is_main:
         advice.after_epoch(values, row_before, training.updater.scale.is_dynamic, slow_rank(paces))
 
 
@@ -259,7 +258,7 @@ def train_epochs(run: Run, training: Training) -> Ending:
         started, names, last = time.perf_counter(), [], None
         if (opt.epochs - 1 - progress.epoch) % opt.val_freq == 0:
             last = validate(run, model, run.plan.precision, training.ema)
-            if last.non_finite and run.cluster.is_main:
+            if last.non_finite and run.comm.is_main:
                 log.warning("This epoch's model cannot be %s: its %s", BEST, advice.on_divergence(last))
             # Two scores can be compared only on the same images.
             if progress.best_scores and progress.best_scored_on != last.scored_on:
@@ -274,7 +273,7 @@ def train_epochs(run: Run, training: Training) -> Ending:
 
         if progress.epoch % opt.save_freq == 0:
             names.append(run.folder.numbered_name(progress.epoch))
-        if last or names or run.cluster.broadcast(training.saver.minutes_unsaved() > 1):
+        if last or names or run.comm.broadcast(training.saver.minutes_unsaved() > 1):
             # latest.pth comes last: if a kill comes between the files, the epoch's end is done again.
             training.saver.save([*names, LATEST], ema_is_best=last is not None and best is last.ema)
 
@@ -299,18 +298,18 @@ def model_sizes(opt: Options) -> list[Size]:
 
 def starting_model(plan: Plan, start: Start) -> Built:
     opt = plan.opt
-    settings.seed_everything(plan.assignment.seed, plan.cluster.device)
+    settings.seed_everything(plan.assignment.seed, plan.comm.device)
     sizes = [*model_sizes(opt), plan.preprocessing.val_size]
-    return build_model(plan.architecture, opt.record(ModelFlags), start.weights, sizes, plan.cluster, plan.settled())
+    return build_model(plan.architecture, opt, start.weights, sizes, plan.comm, plan.settled())
 
 
 def build_objective(plan: Plan, start: Start, model: nn.Module) -> Objective:
-    opt, device = plan.opt, plan.cluster.device
-    frozen_norms = stages.freeze(model, opt.num_classes, opt.freeze)
+    opt, device = plan.opt, plan.comm.device
+    frozen_norms = freeze(model, opt.num_classes, opt.freeze)
     distillation = None
     if global_utils.has_teacher(opt):
-        teacher = Teacher(opt.record(TeacherFlags), start.teacher, plan.describe(), model_sizes(opt), device)
-        distillation = Distillation(model, teacher, opt.record(DistillationFlags))
+        teacher = Teacher(opt.to_dataclass(TeacherFlags), start.teacher, plan.describe(), model_sizes(opt), device)
+        distillation = Distillation(model, teacher, opt.to_dataclass(DistillationFlags))
         plan.precision.convert(teacher.model)
     label_loss = utils.build_label_loss(opt, plan.data.train.counts(), len(plan.data.train))
     return Objective(model, label_loss, distillation, frozen_norms).to(device)
@@ -318,13 +317,13 @@ def build_objective(plan: Plan, start: Start, model: nn.Module) -> Objective:
 
 def build_updater(plan: Plan, objective: Objective, masters: dict[Tensor, Tensor]) -> Updater:
     opt = plan.opt
-    scales = stages.rate_scales(objective.model, opt.num_classes, opt.layer_decay, opt.head_lr_scale)
+    scales = lr_scales(objective.model, opt.num_classes, opt.layer_decay, opt.head_lr_scale)
 
     def lr_scale(name: str) -> float:
         return scales.get(name.removeprefix("model."), 1)
 
     undecayed = named_as_undecayed(objective) if plan.first_format > 1 else set()
-    optimizer = get_optimizer(objective, opt.record(OptimizerFlags), masters, lr_scale, undecayed)
+    optimizer = get_optimizer(objective, opt.to_dataclass(OptimizerFlags), masters, lr_scale, undecayed)
     scale = LossScale(opt.apex_loss_scale, plan.precision)
     return Updater(objective, optimizer, masters, scale, opt.grad_clip, opt.grad_clip_mode)
 
@@ -334,15 +333,15 @@ def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
     summary.log_setting(plan)
     feed = held.enter_context(open_feed(plan, global_utils.largest_loaded_size(plan.opt)))
     feed.give_up_waiting(stop, plan.opt.dist_timeout)
-    return Run(plan.opt, plan, plan.cluster, plan.folder, feed, stop)
+    return Run(plan.opt, plan, plan.comm, plan.folder, feed, stop)
 
 
 def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) -> tuple[Run, Training]:
     built = starting_model(plan, start)
     plan, model = fit_layers(plan, start, built), built.model
-    opt, cluster, precision, folder = plan.opt, plan.cluster, plan.precision, plan.folder
+    opt, comm, precision, folder = plan.opt, plan.comm, plan.precision, plan.folder
     if opt.zero_head and not start.resumes:
-        stages.zero_head(model, opt.num_classes, plan.data.tag_shares)
+        zero_head(model, opt.num_classes, plan.data.tag_shares)
     ema = EMA(model, opt.ema_decay) if opt.ema else None
     objective = build_objective(plan, start, model)
     masters = precision.convert(objective)
@@ -356,29 +355,29 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
     opt = plan.opt  # From here on, the plan is final.
     if start.other_fold and not start.resumes:
         check_same_choices(start.other_fold, plan.settled())
-    replica = rehearsal.replicate(cluster, opt.fp16_allreduce)
+    replica = rehearsal.replicate(comm, opt.fp16_allreduce)
     updater = build_updater(plan, objective, masters)
-    scheduler = global_utils.build_scheduler(opt, len(plan.data.train), cluster.size)
+    scheduler = global_utils.build_scheduler(opt, len(plan.data.train), comm.size)
     run = open_run(plan, stop, held)
 
     progress = Progress(opt.start_epoch)
-    metric = utils.Metric("loss", cluster)
+    metric = utils.Metric("loss", comm)
     meter = utils.ProgressMeter(progress, opt.epochs, len(plan.data.train), opt.num_classes)
-    logger = utils.Logger(folder / HISTORY if cluster.is_main else None)
-    curves = utils.TBLog(folder / CURVES if cluster.is_main else None)
-    trackers: list[utils.Tracker] = [meter, logger, curves] if cluster.is_main else []
+    logger = utils.Logger(folder / HISTORY if comm.is_main else None)
+    curves = utils.TBLog(folder / CURVES if comm.is_main else None)
+    trackers: list[utils.Tracker] = [meter, logger, curves] if comm.is_main else []
 
     statistics = [Statistics(objective), Statistics(ema.module)] if ema else [Statistics(objective)]
     parts: Parts = {"objective": AroundTheModel(objective), "updater": updater, "ema": ema, "scheduler": scheduler}
     parts |= {"metric": metric, "logger": logger, "curves": curves, "unreadable": run.feed.unreadable}
-    saver = Saver(plan.describe(), model, progress, parts, statistics, folder, cluster, utils.save_checkpoint)
+    saver = Saver(plan.describe(), model, progress, parts, statistics, folder, comm, utils.save_checkpoint)
     held.callback(saver.writer.close)
     if start.resumed:
         saver.restore(start.resumed, start.best)
     else:  # An earlier start may have logged without ever saving.
         logger.clear()
         curves.clear()
-    if opt.wandb and cluster.is_main:
+    if opt.wandb and comm.is_main:
         trackers.append(held.enter_context(closing(WandbLog(opt.wandb, folder.path, saver.run_id, plan.settled()))))
     return run, Training(
         objective=objective,
@@ -400,70 +399,70 @@ def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) 
 # The three kinds of run
 
 
-def train(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
+def train(assignment: Assignment, comm: ProcessGroup, stop: StopSignal, held: ExitStack) -> Result:
     folder, asked = assignment.folder, vars(assignment.asked)
-    done = cluster.on_main(lambda: global_utils.load_pyobj(folder / DONE) if (folder / DONE).exists() else None)
-    if done and (result := resuming.earlier_result(done, asked, assignment.asked.given, folder)):
+    done = comm.on_main(lambda: global_utils.load_pyobj(folder / DONE) if (folder / DONE).exists() else None)
+    if done and (result := earlier_result(done, asked, assignment.asked.given, folder)):
         return result
-    cluster.on_main(lambda: begin_fold(folder, asked, global_utils.load_pyobj))
-    start = read_start(assignment.asked, cluster)
-    run, training = build_training(make_plan(assignment, start, cluster), start, stop, held)
+    comm.on_main(lambda: begin_fold(folder, asked, global_utils.load_pyobj))
+    start = read_start(assignment.asked, comm)
+    run, training = build_training(make_plan(assignment, start, comm), start, stop, held)
     del start  # It holds a whole checkpoint.
     opt, plan, progress = run.opt, run.plan, training.progress
-    if cluster.is_main:
+    if comm.is_main:
         (folder / DONE).unlink(missing_ok=True)
         plan.write_options()
         held.enter_context(writing_split_files(folder, plan.data, opt.data_dir))
     summary.log_training(plan, training.objective)
 
-    held.enter_context(tuned_kernels(opt.record(KernelFlags), training.objective, run.feed, training.sampler, cluster))
+    held.enter_context(
+        tuned_kernels(opt.to_dataclass(KernelFlags), training.objective, run.feed, training.sampler, comm)
+    )
     stop.has_work_to_save = True
     try:
         with training.meter.running(may_show_bar=stop.world.is_main):
             ending = train_epochs(run, training)
-    except (Stopped, DataFailure):
+    except (Stopped, DataError):
         if progress.updates:
             training.saver.save_now()
-        if progress.updates and cluster.is_main:
+        if progress.updates and comm.is_main:
             advice.after_stop(progress.place, assignment.top_dir, opt.auto_resume)
         raise
 
-    if cluster.is_main:
+    if comm.is_main:
         training.saver.writer.wait()
         write_results(folder, ending, plan.settled(), opt.given)
         chosen, draw = plan.chosen_values(), plan.data.history.draw
-        global_utils.save_pyobj(
-            folder / DONE, resuming.done_record(ending.result(), progress.epoch, asked, chosen, draw)
-        )
+        global_utils.save_pyobj(folder / DONE, done_record(ending.result(), progress.epoch, asked, chosen, draw))
         advice.after_training(folder, opt.arch, ending.shown, opt.best_metric, progress.best_epoch)
     return ending.result()
 
 
-def evaluate(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
-    start = read_start(assignment.asked, cluster)
-    plan = make_plan(assignment, start, cluster)
-    cluster.on_main(lambda: check_nothing_is_lost(plan.opt))  # It may have inherited its tables from the checkpoint.
+def evaluate(assignment: Assignment, comm: ProcessGroup, stop: StopSignal, held: ExitStack) -> Result:
+    start = read_start(assignment.asked, comm)
+    plan = make_plan(assignment, start, comm)
+    comm.on_main(lambda: check_nothing_is_lost(plan.opt))  # It may have inherited its tables from the checkpoint.
     model = starting_model(plan, start).model
     plan.precision.convert(model)
     run = open_run(plan, stop, held)
-    held.enter_context(settings.keeping_freed_memory(cluster.device))
+    held.enter_context(settings.keeping_freed_memory(comm.device))
     validation = validate(run, model, plan.precision)
     test = validate(run, model, plan.precision, name="test") if plan.data.test else None
-    ending = Ending(validation, test=test, is_on_training_images=plan.data.scores_training)
+    ending = Ending(validation, test=test, is_on_training_images=plan.data.evaluates_training_images)
     log.info("%s", validation.describe())
     if test:
         log.info("On the test split: %s", test.describe())
-    if plan.data.scores_training:
+    if plan.data.evaluates_training_images:
         log.info("These are the training images. The weights have seen them, so this says nothing about new ones.")
-    if cluster.is_main:
+    if comm.is_main:
         write_results(plan.folder, ending, plan.settled(), plan.opt.given)
         plan.write_options()
         write_split_files(plan.folder, plan.data, plan.opt.data_dir)
     return ending.result()
 
 
-def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held: ExitStack) -> Result:
-    plan = make_plan(assignment, Start(teacher=read_teacher(assignment.asked)), cluster)
+def time_loader(assignment: Assignment, comm: ProcessGroup, stop: StopSignal, held: ExitStack) -> Result:
+    plan = make_plan(assignment, Start(teacher=read_teacher(assignment.asked)), comm)
     opt, feed, sampler = plan.opt, open_run(plan, stop, held).feed, build_sampler(plan)
     for epoch in range(opt.start_epoch, opt.epochs):
         size = global_utils.loaded_size(opt, global_utils.training_size(opt, epoch))
@@ -474,17 +473,17 @@ def time_loader(assignment: Assignment, cluster: Cluster, stop: StopSignal, held
     return {}
 
 
-def run_in_folder(assignment: Assignment, cluster: Cluster, stop: StopSignal) -> Result:
+def run_in_folder(assignment: Assignment, comm: ProcessGroup, stop: StopSignal) -> Result:
     opt, folder = assignment.asked, assignment.folder
     kind = evaluate if opt.evaluate_only else time_loader if opt.dataloader_testing else train
     with ExitStack() as held:
-        cluster.on_main(lambda: held.enter_context(folder.claimed()))
-        global_utils.create_logging(folder / LOG if cluster.is_main else None, stop.world.rank)
+        comm.on_main(lambda: held.enter_context(folder.claimed()))
+        global_utils.create_logging(folder / LOG if comm.is_main else None, stop.world.rank)
         for note in opt.notes:
             log.info("%s", note)
         try:
             with explaining_out_of_memory("Lower --batch_size, or add --auto_batch_size to train it in parts."):
-                return kind(assignment, cluster, stop, held)
+                return kind(assignment, comm, stop, held)
         except (UserError, RuntimeError, OSError) as error:
             log.debug("error: %s", error)  # For train.log; the console gets it on the way out.
             raise
@@ -495,15 +494,15 @@ def run_all(opt: Options, owns_process: bool = True) -> Result:
     if opt.deterministic:
         settings.use_deterministic_kernels()
     result: Result = {}
-    with StopSignal(owns_process) as stop, connected(opt.record(ClusterFlags), owns_process) as world:
+    with StopSignal(owns_process) as stop, init_distributed(opt, owns_process) as world:
         stop.listen(world)
         global_utils.create_logging(rank=world.rank)
-        cluster = Cluster(world.node) if opt.independent_training else world
+        comm = ProcessGroup(world.node) if opt.independent_training else world
         top_dir = opt.save_dir or world.on_main(new_run_dir)
-        assignments = assign_runs(opt, top_dir, world, cluster)
-        with stop.leaving_together(cluster):
+        assignments = assign_runs(opt, top_dir, world, comm)
+        with stop.leaving_together(comm):
             for assignment in assignments:
-                result = run_in_folder(assignment, cluster, stop)
+                result = run_in_folder(assignment, comm, stop)
         if trains_all_folds(opt):
             global_utils.create_logging(rank=world.rank)  # The last fold's train.log is complete.
             result = world.on_main(lambda: summarise_folds(top_dir, opt.num_cv_folds, global_utils.load_pyobj))

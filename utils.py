@@ -21,8 +21,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from imtrain.cluster.interface import Cluster
-from imtrain.options.parsed import Options
+from imtrain.config.options import Options
+from imtrain.distributed.comm import ProcessGroup
 from imtrain.results.columns import added_names, history_line, history_rows, history_table
 from imtrain.results.scores import describe_scores, describe_skipped
 from imtrain.system.files import append_bytes, atomic_write, write_text, writing_to
@@ -37,10 +37,10 @@ log = logging.getLogger("imtrain")
 class Metric:
     """Sample-weighted means by name, over all ranks. The sums stay on the device. All ranks must read together."""
 
-    def __init__(self, names: str | Sequence[str] = (), cluster: Cluster | None = None) -> None:
+    def __init__(self, names: str | Sequence[str] = (), comm: ProcessGroup | None = None) -> None:
         self.names = [names] if isinstance(names, str) else list(names)
-        self.cluster = cluster or Cluster()
-        self.sums = torch.zeros(len(self.names), dtype=torch.float64, device=self.cluster.device)
+        self.comm = comm or ProcessGroup()
+        self.sums = torch.zeros(len(self.names), dtype=torch.float64, device=self.comm.device)
         self.count = self.sums.new_zeros(())
 
     def update(self, means: Mapping[str, Tensor] | Tensor | float, count: Tensor | int = 1) -> None:
@@ -75,14 +75,14 @@ class Metric:
     def state_dict(self) -> dict[str, float]:
         """The sums of all ranks, and their count."""
         totals: Counter[str] = Counter()
-        for own in self.cluster.gather(dict(zip(self.names, self.sums.tolist(), strict=True), count=self.count.item())):
+        for own in self.comm.gather(dict(zip(self.names, self.sums.tolist(), strict=True), count=self.count.item())):
             totals.update(own)
         return dict(totals)
 
     def load_state_dict(self, state: dict[str, float]) -> None:
         """Rank 0 takes the sums of all, so the number of ranks may change."""
         self.reset()
-        if self.cluster.is_main and state["count"]:
+        if self.comm.is_main and state["count"]:
             self.names = [name for name in state if name != "count"]
             self.sums = self.sums.new_tensor([state[name] for name in self.names])
             self.count.fill_(state["count"])

@@ -12,8 +12,8 @@ micromamba create --quiet --yes --prefix "$work/oldest" --channel conda-forge "p
 sed 's/>=/==/' requirements.txt >"$work/lower_bounds.txt"
 "$work/oldest/bin/python" -m pip install --quiet -r "$work/lower_bounds.txt" pytest pytest-xdist pytest-timeout pandas
 "$work/oldest/bin/python" -m pytest --quiet --numprocesses 2 --timeout 300 \
-  tests/data/pipeline tests/data/sources/test_tables.py tests/data/sources/test_datasets.py tests/models \
-  tests/options/test_flags.py tests/training/test_runs.py tests/results/test_overwriting.py \
+  tests/data/test_*.py tests/data/readers/test_tables.py tests/data/readers/test_datasets.py tests/models \
+  tests/config/test_flags.py tests/training/test_runs.py tests/results/test_overwriting.py \
   tests/commands/test_python.py tests/commands/test_handing_over.py
 rm -rf "$work/oldest"
 

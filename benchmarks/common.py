@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from imtrain.data.sources.trees import walk_images
+from imtrain.data.readers.folders import walk_images
 
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN = [sys.executable, str(ROOT / "train.py")]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from benchmarks.common import TRAIN, run
 from benchmarks.training import timm_fast
-from imtrain.data.sources.trees import Tree
+from imtrain.data.readers.folders import Tree
 from imtrain.system.devices import choose_device
 
 PEERS_RECIPE = (

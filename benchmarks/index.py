@@ -14,11 +14,11 @@ import psutil
 from torchvision.datasets import ImageFolder
 
 from benchmarks.common import compare
-from imtrain.data.pipeline.workers import WorkerPool
-from imtrain.data.sources.flags import SourceFlags
-from imtrain.data.sources.index import SETTLED_NS
-from imtrain.data.sources.layouts import find_source
-from imtrain.data.sources.split import Split
+from imtrain.config.options import data_options
+from imtrain.data.readers.discover import find_source
+from imtrain.data.readers.index import SETTLED_NS
+from imtrain.data.readers.split import Split
+from imtrain.data.workers import WorkerPool
 
 CLASSES = 1000
 
@@ -34,7 +34,7 @@ def make_folders(root: Path, files: int) -> None:
 
 def scan_class_folders(root: Path) -> Split:
     """All that a start does to learn its images' names."""
-    source = find_source(SourceFlags(data_dir=str(root)))
+    source = find_source(data_options(data_dir=str(root)))
     assert source.train is not None
     source.notes([split := source.train()])
     return split

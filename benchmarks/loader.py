@@ -20,7 +20,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.common import compare, cpu_seconds, linked_data_set, memory_bytes, run
-from imtrain.data.sources.trees import walk_images
+from imtrain.data.readers.folders import walk_images
 
 BATCH, SIZE, SMALL_SIZE, QUALITY = 128, 224, 32, 90
 LATER_EPOCHS = 2
@@ -41,15 +41,15 @@ HELD = contextlib.ExitStack()  # A loader stays open until it has been measured.
 
 def imtrain_epoch(data: str, policy: str, *speed_flags: str) -> Epoch:
     from global_utils import parse_cmd_options
-    from imtrain.cluster.interface import Cluster, Node
-    from imtrain.options.assignments import Assignment
-    from imtrain.options.feeding import build_sampler, open_feed
-    from imtrain.options.plan import make_plan
-    from imtrain.options.start import Start
+    from imtrain.config.assignments import Assignment
+    from imtrain.config.feeding import build_sampler, open_feed
+    from imtrain.config.plan import make_plan
+    from imtrain.config.start import Start
+    from imtrain.distributed.comm import Node, ProcessGroup
 
     flags = ["--data_dir", data, "--save_dir", ".", "--dataloader_testing", *POLICIES[policy][0], *speed_flags]
     opt = parse_cmd_options([*flags, "--batch_size", str(BATCH)])
-    plan = make_plan(Assignment(opt, ".", 0), Start(), Cluster(Node(cores=WORKERS)))
+    plan = make_plan(Assignment(opt, ".", 0), Start(), ProcessGroup(Node(cores=WORKERS)))
     loader = HELD.enter_context(open_feed(plan, plan.preprocessing.size)).loader
     sampler, epochs = build_sampler(plan), itertools.count()
 
@@ -84,12 +84,12 @@ def timm_epoch(data: str, policy: str) -> Epoch:
 
 def ffcv_epoch(file: str, policy: str) -> Epoch:
     from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
-    from ffcv.loader import Loader, OrderOption
+    from ffcv.loader import OrderOption, Prefetcher
     from ffcv.transforms import RandomHorizontalFlip, ToTensor
 
     images = [RandomResizedCropRGBImageDecoder((SIZE, SIZE)), RandomHorizontalFlip(), ToTensor()]
     pipelines = {"image": images, "label": [IntDecoder(), ToTensor()]}
-    loader = Loader(file, BATCH, WORKERS, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines)
+    loader = Prefetcher(file, BATCH, WORKERS, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines)
     return lambda: sum(len(images) for images, _ in loader)
 
 

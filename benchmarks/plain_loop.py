@@ -12,7 +12,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from benchmarks.common import ROOT, compare, run
-from imtrain.models.cifar_resnet import CifarResNet
+from imtrain.models.cifar import CifarResNet
 from imtrain.system.devices import choose_device
 from imtrain.system.hardware import core_share
 

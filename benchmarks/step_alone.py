@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from unittest import mock
 
 import train
-from imtrain.data.pipeline.loader import Batch, Loader
-from imtrain.data.pipeline.sampler import Request
+from imtrain.data.prefetch import Batch, Prefetcher
+from imtrain.data.sampler import BatchIndices
 from imtrain.system.errors import run_command
 from imtrain.system.sizes import Size
 
 
-class RepeatingLoader(Loader):
-    def batches(self, split: str, requests: Iterable[Request], size: Size, epoch: int = 0) -> Iterator[Batch]:
+class RepeatingLoader(Prefetcher):
+    def batches(self, split: str, requests: Iterable[BatchIndices], size: Size, epoch: int = 0) -> Iterator[Batch]:
         if split != "train":
             return super().batches(split, requests, size, epoch)
         wanted = list(requests)
@@ -19,5 +19,5 @@ class RepeatingLoader(Loader):
 
 
 if __name__ == "__main__":
-    with mock.patch("imtrain.options.feeding.Loader", RepeatingLoader):
+    with mock.patch("imtrain.config.feeding.Prefetcher", RepeatingLoader):
         run_command(train.main)

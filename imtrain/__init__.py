@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from imtrain.system.errors import Stopped, UserError
-from imtrain.system.garbage import collecting_rarely
+from imtrain.system.startup import collecting_rarely
 
 if TYPE_CHECKING:
     import torch
@@ -26,8 +26,8 @@ def train(**options: Any) -> dict[str, Any]:
     the run and raises KeyboardInterrupt; SIGTERM saves it and raises Stopped.
     """
     with collecting_rarely():
-        from imtrain.system.scripts import import_scripts
         from imtrain.system.settings import only_run_in_process, restored_settings, torch_defaults
+        from imtrain.system.startup import import_scripts
 
         with only_run_in_process(), torch_defaults(), restored_settings():
             scripts = import_scripts()
@@ -45,7 +45,7 @@ def load(
     with collecting_rarely():
         from imtrain.classifier import Classifier, prediction_device
         from imtrain.results.checkpoint import read_checkpoint
-        from imtrain.results.run_folder import one_checkpoint
+        from imtrain.results.run_dir import one_checkpoint
         from imtrain.system.settings import torch_defaults
 
         with torch_defaults():

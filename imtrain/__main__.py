@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from imtrain.system.scripts import scripts_folder
+from imtrain.system.startup import scripts_folder
 
 
 def main() -> None:

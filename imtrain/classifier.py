@@ -12,26 +12,25 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from imtrain.data.pipeline.deep import PixelRange
-from imtrain.data.pipeline.loader import Loader
-from imtrain.data.pipeline.normalising import Normaliser
-from imtrain.data.pipeline.ranges import WHOLE_16_BITS, describe_range
-from imtrain.data.pipeline.sampler import evaluation_requests
-from imtrain.data.pipeline.views import Views
-from imtrain.data.sources.data import pixel_range_of
-from imtrain.data.sources.loose import loose_images
-from imtrain.data.sources.split import Split
+from imtrain.data.dataset import ImageDataset
+from imtrain.data.formats import PixelRange
+from imtrain.data.mixup import Normalizer
+from imtrain.data.pixel_range import WHOLE_16_BITS, describe_range
+from imtrain.data.prefetch import Prefetcher
+from imtrain.data.readers.load import pixel_range_of
+from imtrain.data.readers.split import Split
+from imtrain.data.readers.unlabelled import unlabelled_images
+from imtrain.data.sampler import evaluation_batches
 from imtrain.models.cast_weights import CastWeights
-from imtrain.models.features import head_input
-from imtrain.models.model_files import names_python_file
-from imtrain.models.probing import probe_images
+from imtrain.models.inspect import head_input, probe_images
+from imtrain.models.user_file import names_python_file
 from imtrain.results.checkpoint import Checkpoint
 from imtrain.results.validation import as_probabilities
 from imtrain.system import devices
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import core_share, is_forked_child, worker_count
 from imtrain.system.settings import keeping_freed_memory, torch_defaults
-from imtrain.training.precision import AUTOCAST_TYPES, Precision, without_emulation
+from imtrain.training.amp import AUTOCAST_TYPES, Precision, without_emulation
 from imtrain.training.saving import ready_to_score
 
 log = logging.getLogger("imtrain")
@@ -77,7 +76,7 @@ class Classifier:
         with devices.on_device(device):
             self._module = ready_to_score(saved, arch, self.precision, self.preprocessing.val_size)
         self.batch_size = min(saved.options["micro_batch"], MAX_BATCH)
-        self.normaliser = Normaliser(self.preprocessing, self.device)
+        self.normalizer = Normalizer(self.preprocessing, self.device)
         self._cast_weights: CastWeights | None = None
         self._weights_may_change = names_python_file(saved.architecture.arch)  # Its `forward` may do anything.
 
@@ -118,7 +117,7 @@ class Classifier:
             return self._table(images, compute)
 
     def _table(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
-        split, table = loose_images(images, self.preprocessing.pixel_range is not None), torch.zeros(0)
+        split, table = unlabelled_images(images, self.preprocessing.pixel_range is not None), torch.zeros(0)
         is_worth_memory = len(split) <= FEW_IMAGES and self.precision.name in ("bf16", "fp16")
         if is_worth_memory and not (self._cast_weights or self._weights_may_change):
             self._cast_weights = CastWeights(self._module, AUTOCAST_TYPES[self.precision.name])
@@ -137,15 +136,15 @@ class Classifier:
         """A batch at a time, so that memory does not grow with the number of images."""
         size, batch_size = self.preprocessing.val_size, min(batch_size, len(images))
         workers = worker_count(core_share(), min(MAX_WORKERS, len(images) // IMAGES_PER_WORKER))
-        views = {"all": Views(self._with_range(images), self.preprocessing, size)}
+        views = {"all": ImageDataset(self._with_range(images), self.preprocessing, size)}
         if any(layer.training for layer in self._module.modules()):
             self._module.eval()
         with contextlib.ExitStack() as held:
-            loader = held.enter_context(contextlib.closing(Loader(views, batch_size, workers, self.device)))
+            loader = held.enter_context(contextlib.closing(Prefetcher(views, batch_size, workers, self.device)))
             if len(images) > batch_size:
                 held.enter_context(keeping_freed_memory(self.device))
-            for batch in loader.batches("all", evaluation_requests(len(images), batch_size), size):
-                rows = compute(self.normaliser.plain(batch.pixels)).cpu() if len(batch.indices) else torch.zeros(0, 0)
+            for batch in loader.batches("all", evaluation_batches(len(images), batch_size), size):
+                rows = compute(self.normalizer.plain(batch.pixels)).cpu() if len(batch.indices) else torch.zeros(0, 0)
                 for index in batch.indices[~rows.isfinite().all(1).numpy()]:  # Any label would be made up.
                     raise UserError(
                         f"the model's outputs for {images.path(index)} are not finite, so its training has diverged. "

@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from imtrain.classifier import Answers, Classifier, prediction_device
-from imtrain.data.sources.split import Split
-from imtrain.models.model_files import names_python_file
+from imtrain.data.readers.split import Split
+from imtrain.models.user_file import names_python_file
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
-from imtrain.results.run_folder import checkpoints_in
+from imtrain.results.run_dir import checkpoints_in
 from imtrain.system.errors import UserError
 
 

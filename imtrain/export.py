@@ -1,6 +1,6 @@
 """python -m imtrain.export CHECKPOINT OUT: the model as safetensors, ONNX or timm's hub folder."""
 
-from imtrain.system.garbage import collect_rarely
+from imtrain.system.startup import collect_rarely
 
 if __name__ == "__main__":
     collect_rarely()
@@ -9,10 +9,8 @@ import argparse
 from pathlib import Path
 
 from imtrain.results.checkpoint import read_checkpoint
-from imtrain.results.exports import onnx_bytes, safetensors_bytes
-from imtrain.results.hub_folder import write_hub_folder
-from imtrain.results.overwriting import check_export
-from imtrain.results.run_folder import one_checkpoint
+from imtrain.results.exports import onnx_bytes, safetensors_bytes, write_hub_folder
+from imtrain.results.run_dir import check_export, one_checkpoint
 from imtrain.system.errors import UserError, run_command
 from imtrain.system.files import atomic_write
 

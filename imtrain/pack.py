@@ -1,6 +1,7 @@
 """python -m imtrain.pack SRC OUT: convert a data set, once, into a pack that trains faster."""
 
-from imtrain.system.garbage import collect_rarely
+from imtrain.config.options import Options, data_options
+from imtrain.system.startup import collect_rarely
 
 if __name__ == "__main__":
     collect_rarely()
@@ -10,14 +11,12 @@ import os
 import signal
 from pathlib import Path
 
-from imtrain.data.pipeline.tiles import MAX_SIDE
-from imtrain.data.sources.flags import SOURCE_FLAGS, SourceFlags
-from imtrain.data.sources.layouts import find_source
-from imtrain.data.sources.naming import as_flagged, with_final_classes
-from imtrain.data.sources.pack import is_pack
-from imtrain.data.sources.packing import Coding, write_pack
-from imtrain.options.source_flags import add_source_flags
-from imtrain.options.values import absolute_places
+from imtrain.config.options import DATA_DEFAULTS
+from imtrain.config.parser import absolute_paths, add_source_flags
+from imtrain.data.decode import MAX_SIDE
+from imtrain.data.readers.discover import find_source
+from imtrain.data.readers.load import as_flagged, with_final_classes
+from imtrain.data.readers.pack import Coding, is_pack, write_pack
 from imtrain.system.errors import UserError, run_command
 from imtrain.system.files import check_is_new
 
@@ -38,10 +37,10 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _source_flags(args: argparse.Namespace) -> SourceFlags:
-    values = {name: value for name, value in vars(args).items() if name in SOURCE_FLAGS and value is not None}
-    values |= absolute_places(vars(args), args.source)
-    return SourceFlags(**values, data_dir=args.source, given=tuple(values))
+def _source_flags(args: argparse.Namespace) -> Options:
+    values = {name: value for name, value in vars(args).items() if name in DATA_DEFAULTS and value is not None}
+    values |= absolute_paths(vars(args), args.source)
+    return data_options(**values, data_dir=args.source)
 
 
 def main(argv: list[str]) -> None:

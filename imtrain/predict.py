@@ -1,6 +1,6 @@
 """python -m imtrain.predict CHECKPOINT PATH...: class names, probabilities or embeddings for images, as CSV."""
 
-from imtrain.system.garbage import collect_rarely
+from imtrain.system.startup import collect_rarely
 
 if __name__ == "__main__":
     collect_rarely()
@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imtrain.classifier import FREE_THE_GPU, Classifier
-from imtrain.data.sources.loose import images_below
-from imtrain.data.sources.split import Split
+from imtrain.data.readers.split import Split
+from imtrain.data.readers.unlabelled import images_below
 from imtrain.ensemble import Ensemble
 from imtrain.results import predictions
-from imtrain.results.overwriting import check_predictions, note_predictions
 from imtrain.results.predictions import Cells, Form
+from imtrain.results.run_dir import check_predictions, note_predictions
 from imtrain.results.scores import THRESHOLD
 from imtrain.results.submissions import Sample, read_sample
 from imtrain.system.devices import explaining_out_of_memory, on_device

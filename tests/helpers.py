@@ -30,11 +30,11 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from torchvision import transforms
 
 from global_utils import parse_cmd_options
-from imtrain.data.sources import lists
-from imtrain.data.sources.datasets import DataFlags, training_data
-from imtrain.data.sources.flags import SourceFlags
-from imtrain.data.sources.history import History
-from imtrain.data.sources.trees import Tree
+from imtrain.config.options import data_options
+from imtrain.data.readers import lists
+from imtrain.data.readers.folders import Tree
+from imtrain.data.readers.holdout import DataHistory
+from imtrain.data.readers.load import training_data
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
@@ -320,7 +320,7 @@ def sides(folder):
 
 
 def be_impatient():
-    from imtrain.system import retrying
+    from imtrain.system import files as retrying
 
     retrying.OUTAGE_SECONDS = retrying.MISSING_FILE_SECONDS = 0.3
 
@@ -339,11 +339,11 @@ def fail_to_read_best_once():
 
 def load(*args):
     """A new run's data, without starting a run."""
-    return training_data(parse_cmd_options(list(map(str, args))).record(DataFlags), History())
+    return training_data(parse_cmd_options(list(map(str, args))), DataHistory())
 
 
 def read_list(file, root, **flags):
-    return lists.read_list(file, Tree(root), root, SourceFlags(**flags), "train")["train"]
+    return lists.read_list(file, Tree(root), root, data_options(**flags), "train")["train"]
 
 
 def contents(split):

@@ -1,19 +1,74 @@
-"""Put a file's weights into a model. Only the head may differ: anything else means another architecture."""
+"""Load a file's weights into a model. Only the head may differ."""
 
 import logging
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from imtrain.models.layers import last_weighted_layer
-from imtrain.models.matching import Match, find_state, plain_name
-from imtrain.models.stages import head_layers
-from imtrain.models.timm_models import adapted_by_timm
+from imtrain.models.inspect import head_layers, last_weighted_layer
+from imtrain.models.libraries import adapted_by_timm
 from imtrain.system.errors import UserError, some_of
 
 log = logging.getLogger("imtrain")
+
+
+# Find a model's state among all the tensors of a file, by the model's own names and shapes.
+
+
+WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:module|_orig_mod)\.")  # Of DistributedDataParallel and torch.compile.
+AVERAGED = re.compile(r"(?<![a-z])(ema|swa|teacher)(?![a-z])", re.IGNORECASE)
+
+
+def plain_name(name: str) -> str:
+    return WRAPPERS.sub("", name)
+
+
+def all_tensors(content: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """At any depth, each named by the keys that lead to it. A model that was saved whole gives its state dict."""
+    if isinstance(content, Tensor):
+        yield prefix.removesuffix("."), content
+    elif isinstance(content, dict) and id(content) not in above:
+        attributes = getattr(content, "__dict__", {})
+        for part in content, *(attributes.get(name) or {} for name in ("_parameters", "_buffers", "_modules")):
+            for key, value in part.items():
+                yield from all_tensors(value, f"{prefix}{key}.", (*above, id(content)))
+
+
+class Match(NamedTuple):
+    state: dict[str, Tensor]
+    """All that stands below `prefix` in the file, named as the model would."""
+    prefix: str
+    own_prefix: str
+    """The part of the model that the file is for, such as `backbone.`. Usually it is for the whole."""
+    others: list[str]
+    """The file's other tensors."""
+
+
+def _main_parts(names: list[str]) -> list[str]:
+    """The prefixes of the modules that hold most of the model, the outermost first."""
+    sizes = Counter(name[: dot.end()] for name in names for dot in re.finditer(r"\.", name))
+    return ["", *(prefix for prefix, size in sizes.items() if size > len(names) / 2)]
+
+
+def find_state(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> Match:
+    """Of several copies that fit equally well, the first that is neither an average nor a teacher."""
+    stored = {plain_name(name): value for name, value in stored.items()}
+    fits: Counter[tuple[str, str]] = Counter()
+    for own_prefix in _main_parts(list(own)):
+        for name, value in stored.items():
+            for start in 0, *(dot.end() for dot in re.finditer(r"\.", name)):
+                if (wanted := own.get(own_prefix + name[start:])) is not None:
+                    fits[name[:start], own_prefix] += 2 if wanted.shape == value.shape else 1
+    prefix, own_prefix = max(fits, key=lambda pair: (fits[pair], not AVERAGED.search(pair[0])), default=("", ""))
+    state = {own_prefix + name[len(prefix) :]: value for name, value in stored.items() if name.startswith(prefix)}
+    return Match(state, prefix, own_prefix, [name for name in stored if not name.startswith(prefix)])
+
+
+# Put a file's weights into a model. Only the head may differ: anything else means another architecture.
+
 
 NOT_FOR_LOGITS = re.compile(r"aux|loss|criterion|metric|optimizer", re.IGNORECASE)
 

@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 
-from imtrain.models.model_files import names_python_file
+from imtrain.models.user_file import names_python_file
 from imtrain.results.intervals import wilson_interval
-from imtrain.results.run_folder import BEST, RunFolder
+from imtrain.results.run_dir import BEST, RunDir
 from imtrain.results.scores import class_scores, format_score
 from imtrain.results.validation import Validation
 from imtrain.system.errors import some_of
@@ -83,7 +83,7 @@ def findings(validation: Validation, is_balanced: bool) -> list[str]:
     return found
 
 
-def after_training(folder: RunFolder, arch: str, best: Validation, best_metric: str, best_epoch: int) -> None:
+def after_training(folder: RunDir, arch: str, best: Validation, best_metric: str, best_epoch: int) -> None:
     command = [sys.executable, "-m", "imtrain.predict", str(folder / BEST), "IMAGES"]
     if names_python_file(arch):
         command += ["--arch", arch]

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from imtrain.results.columns import BOOKKEEPING, split_column
-from imtrain.system.arithmetic import divide_up
+from imtrain.system.sizes import ceil_div
 
 TITLES = {
     "loss": "Loss",
@@ -22,10 +22,10 @@ CHARTS_IN_A_ROW, CHART_INCHES = 3, (3.8, 2.6)
 MARKED_POINTS = 30  # Longer curves are plain lines.
 STYLE: Any = {"svg.fonttype": "none", "text.parse_math": False, "font.size": 9, "axes.formatter.useoffset": False}
 
-History = list[dict[str, float]]
+LogRows = list[dict[str, float]]
 
 
-def _charts(history: History, left_out: list[str]) -> dict[str, list[str]]:
+def _charts(history: LogRows, left_out: list[str]) -> dict[str, list[str]]:
     """The columns of each chart: one measure, for training, validation and the averaged weights."""
     charts: dict[str, list[str]] = {title: [] for title in TITLES.values()}
     for column in dict.fromkeys(name for row in history for name, value in row.items() if math.isfinite(value)):
@@ -36,7 +36,7 @@ def _charts(history: History, left_out: list[str]) -> dict[str, list[str]]:
     return {title: columns for title, columns in charts.items() if columns}
 
 
-def _draw(axes: Any, columns: list[str], history: History, best_epoch: int) -> None:
+def _draw(axes: Any, columns: list[str], history: LogRows, best_epoch: int) -> None:
     from matplotlib.ticker import MaxNLocator
 
     for column in columns:
@@ -54,13 +54,13 @@ def _draw(axes: Any, columns: list[str], history: History, best_epoch: int) -> N
     axes.legend(frameon=False, fontsize=8)
 
 
-def draw_charts(history: History, best_epoch: int, left_out: list[str]) -> str:
+def draw_charts(history: LogRows, best_epoch: int, left_out: list[str]) -> str:
     """As one inline SVG, with epochs counted from 1."""
     import matplotlib
     from matplotlib.figure import Figure
 
     charts = _charts(history, left_out)
-    rows, (width, height) = divide_up(len(charts), CHARTS_IN_A_ROW), CHART_INCHES
+    rows, (width, height) = ceil_div(len(charts), CHARTS_IN_A_ROW), CHART_INCHES
     with matplotlib.rc_context(STYLE):
         figure = Figure((CHARTS_IN_A_ROW * width, rows * height))
         # Fixed margins, as laying the figure out by its texts takes as long again as drawing it.

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from imtrain.data.pipeline.preprocessing import Preprocessing
-from imtrain.data.sources.history import History
-from imtrain.models.architecture import Architecture
-from imtrain.models.matching import all_tensors
-from imtrain.models.model_files import names_python_file
+from imtrain.data.readers.holdout import DataHistory
+from imtrain.data.transforms import Preprocessing
+from imtrain.models.build import Architecture
 from imtrain.models.tensor_files import holds_code, read_tensor_file
-from imtrain.models.weights import Weights, load_weights
+from imtrain.models.user_file import names_python_file
+from imtrain.models.weights import Weights, all_tensors, load_weights
 from imtrain.results.columns import history_table
 from imtrain.system.errors import UserError
 
@@ -30,7 +29,7 @@ class Description:
     preprocessing: Preprocessing
     precision: str
     options: dict[str, Any]
-    history: History | None
+    history: DataHistory | None
     """None in a file of format 1."""
 
     @property
@@ -74,7 +73,7 @@ class Checkpoint(Description):
         fields = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
         fields["architecture"] = Architecture(**content["architecture"])
         fields["preprocessing"] = Preprocessing(**content["preprocessing"])
-        fields["history"] = History.of(content["history"]) if content["history"] else None
+        fields["history"] = DataHistory.of(content["history"]) if content["history"] else None
         return cls(**fields, file=str(file))
 
     def outline(self) -> "Checkpoint":
@@ -131,7 +130,7 @@ class Export(NamedTuple):
     classes: list[str]
     preprocessing: Preprocessing
     multi_label: bool
-    history: History | None
+    history: DataHistory | None
 
     @classmethod
     def of(cls, metadata: dict[str, str]) -> "Export | None":
@@ -141,7 +140,7 @@ class Export(NamedTuple):
             json.loads(metadata["classes"]),
             Preprocessing(**json.loads(metadata["preprocessing"])),
             json.loads(metadata.get("multi_label", "false")),
-            History.of_text(metadata[HISTORY_KEY]) if HISTORY_KEY in metadata else None,
+            DataHistory.of_text(metadata[HISTORY_KEY]) if HISTORY_KEY in metadata else None,
         )
 
 

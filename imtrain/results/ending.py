@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from imtrain.results.charts import History
+from imtrain.results.charts import LogRows
 from imtrain.results.validation import Validation
 
 
@@ -15,7 +15,7 @@ class Ending:
     best_epoch: int = -1
     test: Validation | None = None
     """Of best.pth, or of the weights that were evaluated."""
-    history: History = dataclasses.field(default_factory=list)
+    history: LogRows = dataclasses.field(default_factory=list)
     is_on_training_images: bool = False
 
     @property

@@ -1,17 +1,25 @@
-"""A checkpoint's model in other formats, with its classes and preprocessing as metadata."""
+"""Export a checkpoint's model as safetensors, as ONNX, or as a folder that timm can load."""
 
 import dataclasses
 import json
+from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from imtrain.data.pipeline.normalising import Normaliser
-from imtrain.models.probing import probe_images
+from imtrain.data.mixup import Normalizer
+from imtrain.models.inspect import probe_images
+from imtrain.models.libraries import HUB_WEIGHTS, TIMM, find_timm_model, size_arguments
+from imtrain.models.user_file import LOCAL_DIR, names_python_file
 from imtrain.results.checkpoint import HISTORY_KEY, Checkpoint
 from imtrain.results.validation import as_probabilities
 from imtrain.system.errors import UserError, first_line
+from imtrain.system.files import new_folder, write_text
+
+# A checkpoint's model in other formats, with its classes and preprocessing as metadata.
+
 
 MAX_ONNX_BYTES = 2**31  # Protobuf's limit for one file.
 
@@ -36,11 +44,11 @@ class _WithEnds(nn.Module):
     def __init__(self, model: nn.Module, checkpoint: Checkpoint, takes_uint8: bool, gives_probabilities: bool) -> None:
         super().__init__()
         self.model, self.multi_label = model, checkpoint.multi_label
-        self.normaliser = Normaliser(checkpoint.preprocessing, torch.device("cpu")) if takes_uint8 else None
+        self.normalizer = Normalizer(checkpoint.preprocessing, torch.device("cpu")) if takes_uint8 else None
         self.gives_probabilities = gives_probabilities
 
     def forward(self, images: Tensor) -> Tensor:
-        logits = self.model(self.normaliser.plain(images).contiguous() if self.normaliser else images)
+        logits = self.model(self.normalizer.plain(images).contiguous() if self.normalizer else images)
         return as_probabilities(logits, self.multi_label) if self.gives_probabilities else logits
 
 
@@ -71,3 +79,62 @@ def onnx_bytes(checkpoint: Checkpoint, model: nn.Module, takes_uint8: bool, give
     proto = program.model_proto
     onnx.helper.set_model_props(proto, _metadata(checkpoint))
     return proto.SerializeToString()
+
+
+# A checkpoint as a folder that `timm.create_model("local-dir:FOLDER", pretrained=True)` opens.
+
+
+KEPT_FROM_TIMM = ("fixed_input_size", "first_conv", "classifier", "license")
+
+
+def _not_in_timm(arch: str, reason: str) -> UserError:
+    return UserError(f"timm cannot rebuild {arch}: {reason}. Export to .safetensors or .onnx, or train a timm: model.")
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    import timm
+
+    architecture, preprocessing = checkpoint.architecture, checkpoint.preprocessing
+    name = architecture.arch.removeprefix(TIMM)
+    if names_python_file(name) or not timm.is_model(name):  # timm has torchvision's ResNets, for example.
+        raise _not_in_timm(architecture.arch, "it has no such model")
+    registered = find_timm_model(TIMM + name).config
+    arguments = size_arguments(registered, preprocessing.size) | architecture.model_kwargs
+    return {
+        "architecture": name.partition(".")[0],
+        "num_classes": len(checkpoint.classes),
+        "label_names": checkpoint.classes,
+        "multi_label": checkpoint.multi_label,
+        "model_args": arguments | ({"bn_eps": architecture.bn_eps} if architecture.bn_eps else {}),
+        "pretrained_cfg": {
+            **{key: registered[key] for key in KEPT_FROM_TIMM},
+            "num_classes": len(checkpoint.classes),
+            "input_size": [3, *preprocessing.val_size],
+            **preprocessing.view_mode._asdict(),
+            "interpolation": preprocessing.interpolation,
+            "mean": preprocessing.mean,
+            "std": preprocessing.std,
+        },
+    }
+
+
+def _check_same_logits(folder: Path, model: nn.Module, checkpoint: Checkpoint) -> None:
+    import timm
+
+    arch, images = checkpoint.architecture.arch, probe_images(model, checkpoint.preprocessing.val_size)
+    try:
+        logits = timm.create_model(f"{LOCAL_DIR.removeprefix(TIMM)}{folder}", pretrained=True).eval()(images)
+    except (RuntimeError, TypeError, ValueError, LookupError, AssertionError) as error:
+        raise _not_in_timm(arch, first_line(error).rstrip(":.")) from error
+    if not torch.allclose(logits, model(images), rtol=1e-3, atol=1e-3):
+        raise _not_in_timm(arch, "its model of that name gives other logits")
+
+
+@torch.no_grad()
+def write_hub_folder(checkpoint: Checkpoint, out: Path) -> None:
+    """It appears only once timm has opened it and given the checkpoint's logits."""
+    config = _config(checkpoint)
+    with new_folder(out) as folder:
+        write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+        (folder / HUB_WEIGHTS).write_bytes(safetensors_bytes(checkpoint))
+        _check_same_logits(folder, checkpoint.build_model(None), checkpoint)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from imtrain.data.sources.flags import PLACE_FLAGS
+from imtrain.config.options import PATH_FLAGS
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
 from imtrain.results.out_of_fold import join_folds
-from imtrain.results.resuming import changed_options, describe_changes
-from imtrain.results.run_folder import DONE, LATEST, RESULT, RunFolder, fold_name
+from imtrain.results.resume import changed_options, describe_changes
+from imtrain.results.run_dir import DONE, LATEST, RESULT, RunDir, fold_name
 from imtrain.results.scores import headline, score_table
 from imtrain.system.errors import UserError
 from imtrain.system.files import write_json
@@ -19,17 +19,17 @@ from imtrain.system.files import write_json
 log = logging.getLogger("imtrain")
 
 # Each job may have its own copy of the data. The images themselves are compared.
-MAY_DIFFER = ("cv_id", "independent_training", "data_dir", "classes", *PLACE_FLAGS)
+MAY_DIFFER = ("cv_id", "independent_training", "data_dir", "classes", *PATH_FLAGS)
 ReadDone = Callable[[Path], dict[str, Any]]
 
 
-def _other_folds(folder: RunFolder, asked: Mapping[str, Any]) -> list[Path]:
+def _other_folds(folder: RunDir, asked: Mapping[str, Any]) -> list[Path]:
     if not asked["num_cv_folds"] or folder.path.name != fold_name(asked["cv_id"]):
         return []
     return [folder.path.with_name(fold_name(fold)) for fold in range(asked["num_cv_folds"]) if fold != asked["cv_id"]]
 
 
-def latest_other_fold(folder: RunFolder, asked: Mapping[str, Any]) -> Checkpoint | None:
+def latest_other_fold(folder: RunDir, asked: Mapping[str, Any]) -> Checkpoint | None:
     """Its draw knows every image that the folds before it knew, so following it keeps the folds apart."""
     files = [fold / LATEST for fold in _other_folds(folder, asked) if (fold / LATEST).exists()]
     return read_checkpoint(max(files, key=lambda file: file.stat().st_mtime_ns)).outline() if files else None
@@ -44,7 +44,7 @@ def _refuse_other_options(first: Path, before: Mapping[str, Any], second: Path, 
         )
 
 
-def begin_fold(folder: RunFolder, asked: Mapping[str, Any], read_done: ReadDone) -> None:
+def begin_fold(folder: RunDir, asked: Mapping[str, Any], read_done: ReadDone) -> None:
     """Refuse a new fold that does not fit the finished ones, before it trains."""
     if not folder.checkpoints():
         for other in _other_folds(folder, asked):

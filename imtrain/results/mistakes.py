@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imtrain.data.pipeline.decode import Unreadable, whole
-from imtrain.data.pipeline.pixels import to_pillow
-from imtrain.data.pipeline.preprocessing import strongest_shrink
-from imtrain.data.sources.split import Split
+from imtrain.data.decode import UnreadableImageError, whole
+from imtrain.data.formats import to_pillow
+from imtrain.data.readers.split import Split
+from imtrain.data.transforms import strongest_shrink
 from imtrain.results.scores import AnyOutputs, Outputs
 from imtrain.results.validation import Validation
 
@@ -32,7 +32,7 @@ class Mistake(NamedTuple):
 
 
 def _thumbnail(split: Split, index: int) -> str:
-    with contextlib.suppress(Unreadable):  # It may have gone since it was scored.
+    with contextlib.suppress(UnreadableImageError):  # It may have gone since it was scored.
         picture = split.open(index)
         shrink = strongest_shrink(max(picture.height, picture.width), THUMBNAIL)
         image = to_pillow(picture.region(whole(picture), shrink))

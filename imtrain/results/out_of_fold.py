@@ -13,7 +13,7 @@ import numpy as np
 
 from imtrain.results.mistakes import MISTAKES, Mistake, doubts, firmest_mistakes, mistake_cards
 from imtrain.results.pages import figures, page, table
-from imtrain.results.run_folder import DOUBTED, OUT_OF_FOLD, REPORT, RunFolder
+from imtrain.results.run_dir import DOUBTED, OUT_OF_FOLD, REPORT, RunDir
 from imtrain.results.scores import NO_PREDICTION, Outputs, format_score
 from imtrain.results.split_files import paths_below
 from imtrain.results.validation import Validation
@@ -50,7 +50,7 @@ def _rows(validation: Validation, fold: int, data_dir: str | None) -> Iterator[l
         yield [path, label, fold, predicted, *np.append(doubt, probabilities).astype(float).round(6).tolist()]
 
 
-def write_fold_predictions(folder: RunFolder, validation: Validation, fold: int, data_dir: str | None) -> None:
+def write_fold_predictions(folder: RunDir, validation: Validation, fold: int, data_dir: str | None) -> None:
     """With pictures of its mistakes, since the job that joins the folds may not have their images."""
     _write_rows(folder / OUT_OF_FOLD, _rows(validation, fold, data_dir))
     write_text(folder / DOUBTED, json.dumps(firmest_mistakes(validation, validation.split.classes)))

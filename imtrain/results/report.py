@@ -16,7 +16,7 @@ from imtrain.results.intervals import interval
 from imtrain.results.mistakes import firmest_mistakes, mistake_cards
 from imtrain.results.out_of_fold import write_fold_predictions
 from imtrain.results.pages import figures, page, table
-from imtrain.results.run_folder import REPORT, RESULT, RunFolder
+from imtrain.results.run_dir import REPORT, RESULT, RunDir
 from imtrain.results.scores import (
     NO_PREDICTION,
     SCORES,
@@ -141,7 +141,7 @@ def _render(title: str, ending: Ending, findings: list[str], options: Mapping[st
     return page(title, [*sections, _options(options, given)])
 
 
-def write_results(folder: RunFolder, ending: Ending, options: Mapping[str, Any], given: Collection[str]) -> None:
+def write_results(folder: RunDir, ending: Ending, options: Mapping[str, Any], given: Collection[str]) -> None:
     """result.json, report.html, and the log's lines on what the scores hide."""
     write_json(folder / RESULT, ending.result())
     if options["num_cv_folds"] and not options["evaluate_only"]:

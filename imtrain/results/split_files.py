@@ -4,11 +4,10 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from imtrain.data.pipeline.workers import WorkerPool
-from imtrain.data.sources.data import Data
-from imtrain.data.sources.datasets import MAX_GIVEN_IMAGES
-from imtrain.data.sources.split import Split
-from imtrain.results.run_folder import LEFT_OUT, SPLIT, RunFolder
+from imtrain.data.readers.load import MAX_GIVEN_IMAGES, DataSplits
+from imtrain.data.readers.split import Split
+from imtrain.data.workers import WorkerPool
+from imtrain.results.run_dir import LEFT_OUT, SPLIT, RunDir
 from imtrain.system.files import write_columns
 from imtrain.system.hardware import worker_count
 
@@ -32,8 +31,8 @@ def _columns(parts: list[tuple[Split, str]], data_dir: str | None) -> Iterator[l
     return iter((paths, labels, words))
 
 
-def write_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> None:
-    used = [(split, "train" if data.scores_training else name) for name, split in data.splits.items()]
+def write_split_files(folder: RunDir, data: DataSplits, data_dir: str | None) -> None:
+    used = [(split, "train" if data.evaluates_training_images else name) for name, split in data.splits.items()]
     if data.is_drawn or all(len(split) <= MAX_GIVEN_IMAGES for split, _ in used):
         write_columns(folder / SPLIT, ["path", "label", "split"], _columns(used, data_dir))
     else:
@@ -46,7 +45,7 @@ def write_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> No
 
 
 @contextlib.contextmanager
-def writing_split_files(folder: RunFolder, data: Data, data_dir: str | None) -> Iterator[None]:
+def writing_split_files(folder: RunDir, data: DataSplits, data_dir: str | None) -> Iterator[None]:
     """Long files are written by a process of their own, so that training starts at once."""
     if sum(data.sizes.values()) < LONG_FILE_ROWS:
         write_split_files(folder, data, data_dir)

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from imtrain.data.sources.finding import ImageFinder
-from imtrain.data.sources.split import Split, class_key, is_number
-from imtrain.data.sources.tables import read_table
-from imtrain.data.sources.trees import Tree
+from imtrain.data.readers.folders import Tree
+from imtrain.data.readers.lists import ImageFinder
+from imtrain.data.readers.split import Split, class_key, is_number
+from imtrain.data.readers.tables import read_table
 from imtrain.results import predictions
 from imtrain.results.predictions import Form
 from imtrain.system.errors import UserError, some_of

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imtrain.cluster.interface import Cluster, concat_all_gather
-from imtrain.data.pipeline.mixing import as_rows
-from imtrain.data.sources.split import Split
+from imtrain.data.mixup import as_rows
+from imtrain.data.readers.split import Split
+from imtrain.distributed.comm import ProcessGroup, concat_all_gather
 from imtrain.results.scores import (
     NO_PREDICTION,
     AnyOutputs,
@@ -71,9 +71,9 @@ class OutputTable:
         self.probabilities[place] = probabilities[:, : self.probabilities.shape[1]]
         self.count = place.stop
 
-    def gather(self, cluster: Cluster) -> AnyOutputs:
+    def gather(self, comm: ProcessGroup) -> AnyOutputs:
         def of_all_ranks(table: Tensor) -> np.ndarray:
-            return concat_all_gather(table[: self.count].to("cpu", copy=True), cluster).numpy()
+            return concat_all_gather(table[: self.count].to("cpu", copy=True), comm).numpy()
 
         indices = of_all_ranks(torch.from_numpy(self.indices))
         order = indices.argsort()

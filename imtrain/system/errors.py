@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
-from imtrain.system.garbage import skip_collection_at_exit
+from imtrain.system.startup import skip_collection_at_exit
 
 BAD_FLAGS = 2
 NOT_FINISHED = 75  # EX_TEMPFAIL: nothing is wrong, run the command again.
@@ -23,7 +23,7 @@ class FlagError(UserError):
     """The flags are wrong in themselves, whatever the data and the machine."""
 
 
-class DataFailure(UserError):
+class DataError(UserError):
     """A run that is under way cannot go on for lack of its files. All ranks raise it together, so it can be saved."""
 
 

@@ -21,7 +21,7 @@ UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errn
 BEAT_SECONDS, SILENT_SECONDS, POLL_SECONDS = 1.0, 20.0, 0.1
 
 
-class Taken(Exception):
+class LockHeldError(Exception):
     """A live process holds the lock."""
 
 
@@ -88,7 +88,7 @@ def _take(file: Path, waits: bool, has_lock: bool) -> int:
         if (content := _read(file)) is not None and _is_abandoned(file, content, has_lock):
             _remove_abandoned(file, content)
         elif file.exists() and not waits:
-            raise Taken
+            raise LockHeldError
         else:
             time.sleep(POLL_SECONDS)
 
@@ -134,7 +134,7 @@ def locked(file: Path, waits: bool) -> Iterator[None]:
         try:
             fcntl.lockf(lock, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError) as error:
-            raise Taken from error
+            raise LockHeldError from error
         except OSError as error:
             if error.errno not in UNSUPPORTED:
                 raise

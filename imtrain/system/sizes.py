@@ -1,6 +1,17 @@
-"""The size of an image."""
+"""Image sizes, and integer division that rounds up."""
 
 from typing import NamedTuple
+
+# Whole-number arithmetic that Python has no name for.
+
+
+def ceil_div(total: int, size: int) -> int:
+    """How many parts of `size` it takes to hold `total`."""
+    return (total + size - 1) // size
+
+
+# The size of an image.
+
 
 RESIZE_STAGES = 4  # Of --progressive_resize.
 PlainSize = int | list[int]

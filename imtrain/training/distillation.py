@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imtrain.models.features import FeatureTap
-from imtrain.models.probing import probe_images
+from imtrain.models.inspect import FeatureTap, probe_images
 from imtrain.system.errors import UserError
 from imtrain.system.sizes import PlainSize, Size
 from imtrain.training.teacher import Teacher, resized

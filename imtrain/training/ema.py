@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from imtrain.models.layers import Place
+from imtrain.models.inspect import TensorRef
 
 
 class EMA:
@@ -17,10 +17,10 @@ class EMA:
         self.decay, self.updates = decay, 0
         own = [*self.module.named_parameters(), *self.module.named_buffers()]
         self.averages = [tensor for _, tensor in own if tensor.is_floating_point()]
-        self.sources = [Place.of(model, name) for name, tensor in own if tensor.is_floating_point()]
+        self.sources = [TensorRef.of(model, name) for name, tensor in own if tensor.is_floating_point()]
         # Whole numbers, such as batch norm's count of batches, are copied.
         self.counters = [tensor for _, tensor in own if not tensor.is_floating_point()]
-        self.counter_sources = [Place.of(model, name) for name, tensor in own if not tensor.is_floating_point()]
+        self.counter_sources = [TensorRef.of(model, name) for name, tensor in own if not tensor.is_floating_point()]
 
     @torch.no_grad()
     def update(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from imtrain.models.layers import is_norm_layer
+from imtrain.models.inspect import is_norm_layer
 from imtrain.system.errors import UserError, first_line, suggestion
 
 APEX_STEP = "Build NVIDIA's apex with its CUDA extensions from github.com/NVIDIA/apex (PyPI's apex is another project)"

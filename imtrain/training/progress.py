@@ -4,9 +4,8 @@ import dataclasses
 import time
 from typing import Any
 
-from imtrain.cluster.interface import Cluster
-from imtrain.cluster.waiting import Pace
-from imtrain.data.pipeline.loader import Loader
+from imtrain.data.prefetch import Prefetcher
+from imtrain.distributed.comm import Pace, ProcessGroup
 from imtrain.results.scores import Scores, has_diverged, merit
 
 
@@ -63,17 +62,17 @@ class Progress:
 class EpochClock:
     """Times an epoch, going on from the times that a resumed one already has."""
 
-    def __init__(self, progress: Progress, loader: Loader, cluster: Cluster) -> None:
-        self.progress, self.loader, self.cluster = progress, loader, cluster
+    def __init__(self, progress: Progress, loader: Prefetcher, comm: ProcessGroup) -> None:
+        self.progress, self.loader, self.comm = progress, loader, comm
         self.seconds_before, self.waited_before = progress.seconds, progress.waited_seconds
         self.at_start = self._readings()
 
     def _readings(self) -> tuple[float, float, float]:
-        return time.perf_counter(), self.cluster.waiting.seconds, self.loader.waited_seconds
+        return time.perf_counter(), self.comm.waiting.seconds, self.loader.waited_seconds
 
     def pace(self) -> Pace:
         return Pace(
-            self.cluster.node.name, *(now - then for now, then in zip(self._readings(), self.at_start, strict=True))
+            self.comm.node.name, *(now - then for now, then in zip(self._readings(), self.at_start, strict=True))
         )
 
     def tick(self) -> None:

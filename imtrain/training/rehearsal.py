@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from imtrain.cluster.interface import Cluster, Replica
-from imtrain.models.probing import probe_images
+from imtrain.distributed.comm import ProcessGroup, Replica
+from imtrain.models.inspect import probe_images
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import job_memory
 from imtrain.system.sizes import Size
-from imtrain.training.precision import Precision
+from imtrain.training.amp import Precision
 
 USABLE_SHARE = 0.8
 # For each trained weight: its gradient, two optimizer states, the EMA and the reduction's buffer.
@@ -47,14 +47,14 @@ class Rehearsal:
                 outcome = replica.module(images, targets, self.size)
             replica.backward(outcome.loss.mean())
 
-    def replicate(self, cluster: Cluster, fp16: bool) -> Replica:
+    def replicate(self, comm: ProcessGroup, fp16: bool) -> Replica:
         """DDP regroups its gradients after its first step. With that step behind it, a resumed run sums alike."""
-        if cluster.backend == "single":
+        if comm.backend == "single":
             return Replica(self.objective)
         with self._no_trace():
             self._step(Replica(self.objective))
             has_unused = any(weight.requires_grad and weight.grad is None for weight in self.objective.parameters())
-        replica = cluster.replicate(self.objective, fp16, has_unused)
+        replica = comm.replicate(self.objective, fp16, has_unused)
         with self._no_trace():
             self._step(replica)
         return replica
@@ -77,14 +77,14 @@ class Rehearsal:
             self._step(Replica(self.objective), count)
         return 2 * sum(kept)
 
-    def largest_batch(self, cluster: Cluster) -> int:
+    def largest_batch(self, comm: ProcessGroup) -> int:
         """How many images fit on every rank, from the memory of two small trial batches.
 
         Running out of memory on purpose would end a CPU process, and can leave a GPU's memory in pieces.
         """
         few, more = 4, 8
         device = self.precision.device
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else job_memory().free / cluster.node.ranks
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else job_memory().free / comm.node.ranks
         fixed = COPIES_OF_WEIGHTS * 4 * sum(weight.numel() for weight in self.objective.parameters())
         try:
             per_image = (self._peak_bytes(more) - self._peak_bytes(few)) / (more - few)
@@ -93,7 +93,7 @@ class Rehearsal:
             fitting = int((USABLE_SHARE * free - fixed) / max(per_image, 1))
         except torch.OutOfMemoryError:
             fitting = 0
-        fitting = min(cluster.gather(fitting))
+        fitting = min(comm.gather(fitting))
         if fitting < 2:
             raise UserError("not even a small batch fits in memory. Choose a smaller model or --input_image_size.")
         return fitting

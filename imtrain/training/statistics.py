@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from imtrain.cluster.interface import Cluster, reduce_tensor
-from imtrain.models.layers import Place
+from imtrain.distributed.comm import ProcessGroup, reduce_tensor
+from imtrain.models.inspect import TensorRef
 
 
 class Snapshot(NamedTuple):
@@ -18,7 +18,7 @@ class _FlatCopy:
     """Copies many buffers to and from one flat tensor. A call for each buffer would keep a small model's GPU idle."""
 
     def __init__(self, module: nn.Module, names: list[str]) -> None:
-        self.places = [Place.of(module, name) for name in names]
+        self.places = [TensorRef.of(module, name) for name in names]
         buffers = self._buffers()
         self.flat = torch.cat([buffer.detach().flatten() for buffer in buffers]) if buffers else torch.zeros(0)
         parts = self.flat.split([buffer.numel() for buffer in buffers]) if buffers else []
@@ -70,6 +70,6 @@ class Statistics:
             now = self.read()
             self.write(torch.where(failed | ~now.isfinite(), before.floats, now))
 
-    def average(self, cluster: Cluster) -> None:
-        if cluster.size > 1:
-            self.write(reduce_tensor(self.read().double(), cluster, mean=True))
+    def average(self, comm: ProcessGroup) -> None:
+        if comm.size > 1:
+            self.write(reduce_tensor(self.read().double(), comm, mean=True))

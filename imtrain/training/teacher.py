@@ -9,11 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from imtrain.models.architecture import Architecture
-from imtrain.models.features import FeatureTap
-from imtrain.models.libraries import published_settings
-from imtrain.models.placing import place_model
-from imtrain.models.timm_models import names_weights
+from imtrain.models.build import Architecture, place_model
+from imtrain.models.inspect import FeatureTap
+from imtrain.models.libraries import names_weights, published_settings
 from imtrain.models.weights import load_weights
 from imtrain.results.checkpoint import Description, Export, WeightsFile
 from imtrain.system.errors import UserError

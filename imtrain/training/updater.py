@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from imtrain.system.errors import UserError
-from imtrain.training.precision import LossScale, outside_norm_layers
+from imtrain.training.amp import LossScale, outside_norm_layers
 
 MAX_FAILURES_IN_A_ROW = 10
 

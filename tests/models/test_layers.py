@@ -6,9 +6,9 @@ import pytest
 import timm.utils
 import torch
 
-from imtrain.cluster.interface import Cluster
-from imtrain.cluster.sync_bn import _SyncedBatchNorm
-from imtrain.models.placing import SmallMapConv2d
+from imtrain.distributed.comm import ProcessGroup
+from imtrain.distributed.sync_bn import _SyncedBatchNorm
+from imtrain.models.build import SmallMapConv2d
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def test_synced_batch_norm_leaves_timms_fused_layers_unchanged():
     model, images = timm.create_model("test_efficientnet", num_classes=4), torch.randn(8, 3, 64, 64)
     assert any(isinstance(layer, timm.layers.BatchNormAct2d) for layer in model.modules())
     wanted = outputs_gradients_and_buffers(copy.deepcopy(model), images)
-    with _SyncedBatchNorm(Cluster()):
+    with _SyncedBatchNorm(ProcessGroup()):
         found = outputs_gradients_and_buffers(model, images)
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
 

@@ -8,7 +8,7 @@ import torchvision
 from helpers import difference, train
 
 from global_utils import parse_cmd_options
-from imtrain.models.stages import find_stages, rate_scales
+from imtrain.models.inspect import find_stages, lr_scales
 from imtrain.training.optimizers import get_optimizer
 
 
@@ -39,7 +39,7 @@ def test_layer_decay_and_undecayed_weights_are_timms(name):
         model, 0.1, model.no_weight_decay() if "vit" in name else (), layer_decay=0.7
     )
     opt = parse_cmd_options(["--wd", "0.1"])
-    ours = get_optimizer(model, opt, lr_scale=rate_scales(model, 3, 0.7, 1).get).param_groups
+    ours = get_optimizer(model, opt, lr_scale=lr_scales(model, 3, 0.7, 1).get).param_groups
     wanted, found = (
         {w: (g["lr_scale"], g["weight_decay"]) for g in groups for w in g["params"]} for groups in (theirs, ours)
     )
@@ -80,7 +80,7 @@ def saved_bytes(model):
 
 
 def test_recomputed_activations_save_memory_and_give_the_same_weights(base, tmp_path):
-    from imtrain.models.stages import recompute_activations
+    from imtrain.models.inspect import recompute_activations
 
     flags = [*base, "--arch", "timm:test_vit", "--input_image_size", 32, "--model_kwargs", "drop_path_rate=0.2"]
     assert (

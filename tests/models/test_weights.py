@@ -17,7 +17,7 @@ from helpers import difference, launch, put_text, tool, train
 from nets import Net
 from torch import nn
 
-from imtrain.models.tensor_files import Damaged, read_tensor_file
+from imtrain.models.tensor_files import DamagedFileError, read_tensor_file
 from imtrain.models.weights import load_weights
 from imtrain.results.checkpoint import read_weights
 from imtrain.system.errors import UserError
@@ -115,7 +115,7 @@ def test_a_legacy_file_that_is_cut_off_anywhere_is_called_damaged(tmp_path):
     whole = (tmp_path / "w.pth").read_bytes()
     for length in range(len(whole)):
         (tmp_path / "w.pth").write_bytes(whole[:length])
-        with pytest.raises(Damaged):
+        with pytest.raises(DamagedFileError):
             read_tensor_file(tmp_path / "w.pth")
 
 

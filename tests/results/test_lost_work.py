@@ -29,8 +29,8 @@ from helpers import (
     wait_until,
 )
 
-from imtrain.data.pipeline.decode import Unreadable
-from imtrain.data.sources.pack import read_pack
+from imtrain.data.decode import UnreadableImageError
+from imtrain.data.readers.pack import read_pack
 from imtrain.results.checkpoint import read_checkpoint
 from imtrain.system.errors import UserError
 from utils import Logger, Step
@@ -201,7 +201,7 @@ def test_no_flipped_bit_in_a_checkpoint_goes_unnoticed(trained, tmp_path, last_b
 def test_no_flipped_bit_in_a_pack_goes_unnoticed(tmp_path, name):
     tool("pack", make_images(tmp_path / "data", 3, size=(200, 150)), tmp_path / "pack")
     for _ in flipped_copies(tmp_path / "pack" / name, 200):
-        with pytest.raises((UserError, Unreadable), match="damaged"):
+        with pytest.raises((UserError, UnreadableImageError), match="damaged"):
             split = read_pack(tmp_path / "pack")[0]["train"]()
             [split.read(index) for index in range(len(split))]
 
@@ -212,7 +212,7 @@ def test_a_flipped_bit_in_an_index_of_format_1_ends_in_no_traceback(tmp_path):
         try:
             split = read_pack(pack)[0]["train"]()
             [(split.path(index), split.open(index), split.classes[split.labels[index]]) for index in range(len(split))]
-        except (UserError, Unreadable):
+        except (UserError, UnreadableImageError):
             refused += 1
     assert refused > 150
 

@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 from helpers import NET, put_text, refusal, rows_of, tool, train
 
-from imtrain.data.sources import separating
-from imtrain.results.overwriting import check_run_files
+from imtrain.data.readers import holdout as separating
+from imtrain.results.run_dir import check_run_files
 from imtrain.system.files import write_columns
 
 RUN_FILES = "options.yaml log.csv result.json report.html split.csv left_out.csv unreadable.txt train.done".split()

@@ -11,7 +11,7 @@ from nets import Memoriser, Net
 from PIL import Image
 
 from global_utils import largest_loaded_size, loaded_size, parse_cmd_options, training_size
-from imtrain.models.features import FeatureTap
+from imtrain.models.inspect import FeatureTap
 from imtrain.results.checkpoint import read_checkpoint, read_weights
 from imtrain.system.sizes import Size
 from imtrain.training.distillation import Distillation, DistillationFlags
@@ -39,9 +39,9 @@ def test_the_loss_terms_agree_with_their_formulas(trained, teacher, plain):
     description = read_checkpoint(trained.folder / "best.pth")
     description = replace(description, preprocessing=replace(description.preprocessing, mean=opt.mean, std=opt.std))
     frozen = Teacher(
-        opt.record(TeacherFlags), read_weights(description.file), description, [Size(16, 16)], torch.device("cpu")
+        opt.to_dataclass(TeacherFlags), read_weights(description.file), description, [Size(16, 16)], torch.device("cpu")
     )
-    learner = Distillation(student, frozen, opt.record(DistillationFlags)).train()
+    learner = Distillation(student, frozen, opt.to_dataclass(DistillationFlags)).train()
     terms = {name: term.value for name, term in learner(student.train(), (pixels - 0.1) / 0.5, Size(16, 16))[1].items()}
 
     theirs = torchvision.transforms.Normalize(*map(saved["preprocessing"].get, ("mean", "std")))(pixels)

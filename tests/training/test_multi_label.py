@@ -11,10 +11,9 @@ from PIL import Image
 from sklearn import metrics
 
 import imtrain
-from imtrain.data.pipeline.mixing import Mix, mix_targets
-from imtrain.data.sources.dividing import draw_parts
-from imtrain.data.sources.history import History
-from imtrain.data.sources.split import Contents, Names, Split
+from imtrain.data.mixup import Mix, mix_targets
+from imtrain.data.readers.holdout import DataHistory, draw_parts
+from imtrain.data.readers.split import Contents, Names, Split
 from imtrain.results.scores import TagOutputs, compute_scores
 from utils import TagLoss
 
@@ -102,10 +101,10 @@ def test_every_tag_is_shared_evenly_between_the_folds():
         labels = -np.sort(-np.where(has, np.arange(12), -1), 1).astype(np.int32)
         split = Split.whole("", Names.of(["x"] * 1500), labels, list("abcdefghijkl"))
         split = Split(**vars(split) | {"contents": Contents(rng.permutation(1500), None)})
-        parts = draw_parts(split, 5, 0.1, History()).parts
+        parts = draw_parts(split, 5, 0.1, DataHistory()).parts
         counts = np.array([has[parts == fold].sum(0) for fold in range(5)])
         assert (np.ptp(counts, axis=0) <= 2).all() and np.ptp(np.bincount(parts)) < 30
-        held_out = has[draw_parts(split, None, 0.2, History()).parts == 0].sum(0)
+        held_out = has[draw_parts(split, None, 0.2, DataHistory()).parts == 0].sum(0)
         assert (np.abs(held_out - 0.2 * has.sum(0)) <= 1.5).all()
 
 

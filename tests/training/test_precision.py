@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from imtrain.training.precision import GROWTH_INTERVAL, LossScale, Precision
+from imtrain.training.amp import GROWTH_INTERVAL, LossScale, Precision
 
 
 @pytest.fixture(autouse=True)

@@ -1,1 +1,0 @@
-"""A batch's way to the model: sampler -> workers -> decode, cache, augment -> device."""
