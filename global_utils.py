@@ -1,240 +1,259 @@
-"""What a run is told: options, schedules and small helpers. Nothing here imports torch, so `--help` is quick."""
+"""The command-line options, the learning-rate schedule and small helpers. To keep --help quick, torch is not used."""
 
-import ast
+import contextlib
 import logging
 import math
+import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
+from imtrain.config import values
 from imtrain.config.options import COLUMN_FLAGS, PATH_FLAGS, Options
-from imtrain.config.parser import (
-    Group,
-    Parser,
-    add_source_flags,
-    add_switch,
-    amount,
-    architecture,
-    count,
-    epoch_list,
-    finite,
-    index,
-    key_value,
-    loss_scale,
+from imtrain.config.parser import ArgumentGroup, Parser, add_source_flags, add_switch
+from imtrain.config.rules import Conflict, Requirement, apply_rules, only_with, only_without
+from imtrain.config.values import (
+    fraction,
+    non_negative,
+    non_negative_int,
     number,
     path,
     positive,
-    positive_share,
-    share,
-    size,
-    stages,
+    positive_fraction,
+    positive_int,
 )
-from imtrain.config.rules import Clash, Need, apply_rules, needs_flag, needs_no_flag
 from imtrain.models.user_file import load_py_module_from_path as load_py_module_from_path
 from imtrain.models.user_file import names_python_file
 from imtrain.system.errors import BAD_FLAGS, FlagError, UserError
-from imtrain.system.files import write_text
-from imtrain.system.log_handlers import ConsoleHandler, LogFileHandler
+from imtrain.system.pyobj import load_pyobj as load_pyobj
+from imtrain.system.pyobj import save_pyobj as save_pyobj
+from imtrain.system.pyobj import smart_round as smart_round
 from imtrain.system.sizes import RESIZE_STAGES, Size
 
-FALLING_MODES, STEP_MODES = ("cosine", "linear", "poly"), ("step", "stagedecay")
-LR_MODES = (*FALLING_MODES, "partial_cosine", *STEP_MODES)
+DECAY_TO_TARGET_MODES, STEP_MODES = ("cosine", "linear", "poly"), ("step", "stagedecay")
+LR_MODES = (*DECAY_TO_TARGET_MODES, "partial_cosine", *STEP_MODES)
 BEST_METRICS = ("top1", "balanced_top1", "macro_f1", "auc", "loss", "map", "micro_f1")
 
 
-# The flags read best as a table, one to a line.
+# The flags read best as a table.
 # fmt: off
-def _run_flags(group: Group) -> None:
+def _run_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
-    add("--save_dir", type=path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
-    add("--epochs", type=count, default=90, help="how many epochs to train, counting those before --start_epoch")
-    add("--start_epoch", type=index, default=0, help="the first epoch of a fresh run")
-    switch("--evaluate_only", "score given weights on the validation split")
-    switch("--evaluate_train", "with --evaluate_only, score the training images, which the weights have seen")
-    switch("--dataloader_testing", "run only the training loader, print its rate and save batch.png")
-    add("--resume", type=path, metavar="FILE", help="continue from this checkpoint")
-    switch("--auto_resume", "continue from latest.pth in --save_dir, if there is one")
-    add("--save_freq", type=count, default=10, help="epochs between numbered checkpoints")
-    add("--print_freq", type=count, default=100, help="updates between log lines")
-    add("--checkpoint_format", default="checkpoint_{epoch:04d}.pth", help="name of the numbered checkpoints")
-    add("--keep_checkpoints", type=index, metavar="N", help="keep the last N numbered checkpoints (default: all)")
-    add("--save_minutes", type=positive, default=15, help="minutes between saves of latest.pth inside an epoch")
-    add("--config", type=path, metavar="FILE", help="YAML of defaults, which the command line overrides")
-    add("--seed", type=number(int, 0, 2**32 - 1), default=0, help="decides initial weights, order and augmentation")
-    add("--val_freq", type=count, default=1, metavar="N", help="validate after every Nth epoch, counted from the last")
+    add("--save_dir", type=path, metavar="DIR", help="folder for checkpoints and logs (default: a new one in runs/)")
+    add("--epochs", type=positive_int, default=90, help="total number of epochs, including those before --start_epoch")
+    add("--start_epoch", type=non_negative_int, default=0, help="epoch at which a new run starts")
+    switch("--evaluate_only", "evaluate the given weights on the validation split, without training")
+    switch("--evaluate_train", "with --evaluate_only, evaluate on the training images instead")
+    switch("--dataloader_testing", "run only the training data loader, print its throughput and save batch.png")
+    add("--resume", type=path, metavar="FILE", help="resume from this checkpoint")
+    switch("--auto_resume", "resume from latest.pth in --save_dir, if there is one")
+    add("--save_freq", type=positive_int, default=10, help="epochs between numbered checkpoints")
+    add("--print_freq", type=positive_int, default=100, help="optimizer updates between log lines")
+    add("--checkpoint_format", default="checkpoint_{epoch:04d}.pth", help="file name of the numbered checkpoints")
+    add("--keep_checkpoints", type=non_negative_int, metavar="N",
+        help="keep only the last N numbered checkpoints (default: all)")
+    add("--save_minutes", type=positive, default=15, help="minutes between saves of latest.pth within an epoch")
+    add("--config", type=path, metavar="FILE", help="YAML file of options, which the command line overrides")
+    add("--seed", type=number(int, 0, 2**32 - 1), default=0, help="seed for initialisation, order and augmentation")
+    add("--val_freq", type=positive_int, default=1, metavar="N",
+        help="validate every N epochs, counted back from the last one")
     add("--best_metric", choices=BEST_METRICS, default="top1",
-        help="what chooses best.pth and stops early; with --multi_label, map unless given")
-    add("--wandb", metavar="PROJECT", help="log to this Weights & Biases project too (pip install wandb)")
-    add("--early_stop", type=count, metavar="N", help="stop after N epochs without a better score")
-    switch("--deterministic", "deterministic GPU kernels, for bit-exact repeats there too")
+        help="validation metric for best.pth and early stopping; with --multi_label, the default is map")
+    add("--wandb", metavar="PROJECT", help="also log to this Weights & Biases project (pip install wandb)")
+    add("--early_stop", type=positive_int, metavar="N", help="stop after N epochs without improvement")
+    switch("--deterministic", "use deterministic GPU kernels, so that runs on a GPU repeat bit for bit")
 
 
-def _distribution_flags(group: Group) -> None:
+def _distribution_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
     add("--dist_mode", choices=("auto", "cpu", "single", "ddp", "mpi", "horovod"), default="auto",
-        help="auto follows the launcher; cpu and single are one process; ddp and mpi are torch.distributed")
-    add("--world-size", "--world_size", type=count, default=1, help="processes, for ddp started by hand")
-    add("--rank", type=number(int, -1), default=-1, help="this process's number, for ddp started by hand")
-    add("--gpu", type=index, help="the GPU of a single process (default: the one with most free memory)")
-    switch("--sync_bn", "batch statistics over all ranks")
-    switch("--fp16_allreduce", "gradients travel between ranks as fp16")
-    add("--batches_per_allreduce", type=count, default=1, help="batches averaged into one update, with one reduction")
-    switch("--independent_training", "each rank trains its own model, with seed + rank, in rank<N>/")
-    add("--num_cv_folds", type=number(int, 2), help="cross-validate on stratified folds of the training split")
-    add("--cv_id", type=index, help="the one fold to run (default: all, in fold<N>/)")
-    add("--num_job_splits", type=count, help="share the folds out between this many jobs")
-    add("--job_id", type=index, help="this job takes the folds whose number, modulo the splits, is its id")
-    add("--dist_timeout", type=positive, default=1800, help="seconds to wait for a silent rank")
+        help="auto detects the launcher; cpu and single run one process; ddp and mpi use torch.distributed")
+    add("--world-size", "--world_size", type=positive_int, default=1,
+        help="number of processes, for DDP without a launcher")
+    add("--rank", type=number(int, -1), default=-1, help="rank of this process, for DDP without a launcher")
+    add("--gpu", type=non_negative_int, help="GPU for a single process (default: the one with the most free memory)")
+    switch("--sync_bn", "compute batch-norm statistics over all ranks")
+    switch("--fp16_allreduce", "send gradients between ranks as fp16")
+    add("--batches_per_allreduce", type=positive_int, default=1,
+        help="gradient accumulation: number of batches in each optimizer update")
+    switch("--independent_training", "each rank trains its own model, with seed + rank, in the folder rank<N>/")
+    add("--num_cv_folds", type=number(int, 2), help="number of stratified folds for cross-validation")
+    add("--cv_id", type=non_negative_int, help="train only this fold (default: all, each in the folder fold<N>/)")
+    add("--num_job_splits", type=positive_int, help="divide the folds between this many jobs")
+    add("--job_id", type=non_negative_int, help="train the folds whose number modulo --num_job_splits is this")
+    add("--dist_timeout", type=positive, default=1800, help="seconds to wait for a rank that does not respond")
 
 
-def _precision_flags(group: Group) -> None:
+def _precision_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
     add("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto",
-        help="autocast type; auto is bf16 where the hardware has it natively, else fp32")
-    switch("--fp16", "the same as --precision fp16")
-    switch("--apex", "train at --apex_opt_level; this runs on torch.amp and needs no apex")
+        help="autocast type; auto is bf16 if the hardware supports it natively, and otherwise fp32")
+    switch("--fp16", "same as --precision fp16")
+    switch("--apex", "train at --apex_opt_level; this is implemented with torch.amp, so apex is not needed")
     add("--apex_opt_level", choices=("O0", "O1", "O2", "O3"), default="O1",
-        help="O0: fp32. O1: fp16 autocast. O2: fp16 model, fp32 norm layers and master weights. O3: pure fp16")
-    add("--apex_loss_scale", type=loss_scale, default="dynamic", help="dynamic, or a fixed number")
-    add("--compile", choices=("auto", "on", "off"), default="auto", help="torch.compile; auto: long runs on one GPU")
+        help="O0: fp32. O1: fp16 autocast. O2: fp16 model with fp32 norm layers and master weights. O3: pure fp16")
+    add("--apex_loss_scale", type=values.loss_scale, default="dynamic", help="fp16 loss scale: dynamic, or a number")
+    add("--compile", choices=("auto", "on", "off"), default="auto",
+        help="use torch.compile; auto does so for long runs on one GPU")
     add("--cache", choices=("auto", "on", "off"), default="auto",
-        help="keep decoded images in memory; auto: as many as fit in half of it; on: refuse unless all fit")
+        help="keep decoded images in memory; auto uses up to half of it, and on fails unless all images fit")
 
 
-def _rate_flags(group: Group) -> None:
+def _lr_flags(group: ArgumentGroup) -> None:
     add = group.add_argument
-    add("--lr_per_256", type=amount, default=0.1,
-        help="peak rate for each 256 of effective batch; unless a rate is given, adaptive optimizers use their own")
-    add("--target_lr_per_256", type=amount, default=0.0, help="final rate for each 256 of effective batch")
-    add("--lr", type=amount, help="the peak rate itself; of this and --lr_per_256, the later one wins")
-    add("--target_lr", type=amount, help="the final rate itself; of this and --target_lr_per_256, the later one wins")
-    add("--warmup", type=amount, default=0.0, help="epochs of linear warm-up")
-    add("--warmup_from", choices=("zero", "one_worker"), default="zero", help="one_worker starts at peak / ranks")
-    add("--lr_mode", choices=LR_MODES, default="cosine", help="the curve after the warm-up")
-    add("--lr_stage_list", type=epoch_list, metavar="30,60,80",
-        help="step decays when a listed epoch begins, stagedecay when it has ended")
-    add("--lr_stage_decay", type=positive_share, default=0.1, help="the factor at each listed epoch")
-    add("--epoch_offset", type=index, default=0, help="use the curve of epochs + offset epochs, starting at offset")
-    add("--lr_power", type=positive, default=1.0, help="exponent of poly")
+    add("--lr_per_256", type=non_negative, default=0.1,
+        help="peak learning rate per 256 images of effective batch; adaptive optimizers have their own default")
+    add("--target_lr_per_256", type=non_negative, default=0.0,
+        help="final learning rate per 256 images of effective batch")
+    add("--lr", type=non_negative, help="peak learning rate, not scaled by the batch size; overrides --lr_per_256")
+    add("--target_lr", type=non_negative, help="final learning rate, not scaled; overrides --target_lr_per_256")
+    add("--warmup", type=non_negative, default=0.0, help="epochs of linear warm-up")
+    add("--warmup_from", choices=("zero", "one_worker"), default="zero",
+        help="initial learning rate of the warm-up; one_worker is the peak divided by the number of ranks")
+    add("--lr_mode", choices=LR_MODES, default="cosine", help="learning-rate schedule after the warm-up")
+    add("--lr_stage_list", type=values.epoch_list, metavar="30,60,80",
+        help="epochs at which to decay; step decays at the start of each, and stagedecay at its end")
+    add("--lr_stage_decay", type=positive_fraction, default=0.1, help="decay factor at each of those epochs")
+    add("--epoch_offset", type=non_negative_int, default=0,
+        help="lengthen the schedule by this many epochs, and skip that many at its start")
+    add("--lr_power", type=positive, default=1.0, help="exponent of the poly schedule")
     add("--lr_cycles", type=positive, default=7 / 16, help="partial_cosine ends at peak * cos(pi * cycles)")
 
 
-def _model_flags(group: Group) -> None:
+def _model_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
-    add("--optimizer", type=str.lower, default="sgd", help="sgd, adam, adamw, adadelta, rmsprop, or a name of timm's")
-    add("--momentum", type=share, default=0.9, help="of sgd, rmsprop and timm's optimizers that have one")
-    switch("--nesterov", "Nesterov momentum for sgd")
-    add("--adadelta_rho", type=share, default=0.9, help="adadelta's averaging factor")
-    add("--adadelta_eps", type=positive, default=1e-9, help="adadelta's epsilon")
-    add("--opt_kwargs", type=key_value, nargs="*", action="extend", metavar="K=V",
-        help="for the optimizer, such as betas=0.9,0.95 eps=1e-6")
-    add("--weight_decay", "--wd", type=amount, default=4e-5,
-        help="weight decay, less biases, norm layers and what the model exempts")
-    switch("--no_bn_wd_skip", "decay those too")
-    add("--grad_clip", type=positive, help="clip the gradients once per update, after reduction and unscaling")
-    add("--grad_clip_mode", choices=("norm", "value"), default="norm", help="clip the total norm, or each value")
-    add("--arch", type=architecture,
+    add("--optimizer", type=str.lower, default="sgd", help="sgd, adam, adamw, adadelta, rmsprop, or one from timm")
+    add("--momentum", type=fraction, default=0.9, help="momentum of sgd, rmsprop and the timm optimizers that have one")
+    switch("--nesterov", "use Nesterov momentum with sgd")
+    add("--adadelta_rho", type=fraction, default=0.9, help="averaging coefficient of adadelta")
+    add("--adadelta_eps", type=positive, default=1e-9, help="epsilon of adadelta")
+    add("--opt_kwargs", type=values.key_value, nargs="*", action="extend", metavar="K=V",
+        help="more arguments for the optimizer, such as betas=0.9,0.95 eps=1e-6")
+    add("--weight_decay", "--wd", type=non_negative, default=4e-5,
+        help="weight decay, except on biases, norm layers and what the model's no_weight_decay() names")
+    switch("--no_bn_wd_skip", "apply weight decay to all parameters")
+    add("--grad_clip", type=positive, help="clip gradients to this, once per update, after all-reduce and unscaling")
+    add("--grad_clip_mode", choices=("norm", "value"), default="norm", help="clip the total norm, or each element")
+    add("--arch", type=values.architecture,
         help="a torchvision name, timm:NAME, cifar_resnet20, cifar_resnet56 or file.py:Name "
-             "(default: the checkpoint's, else resnet18)")
-    add("--num_classes", type=number(int, 2), help="outputs of the model (default: the data's classes)")
-    switch("--pretrained", "start from the published weights, with their preprocessing")
-    add("--model_kwargs", type=key_value, nargs="*", action="extend", metavar="K=V", help="for the constructor")
-    add("--load_parameters_from", type=path, metavar="FILE", help="weights only: a torch or safetensors file")
-    switch("--strict_load", "refuse a head of another size, in place of resetting it")
+             "(default: that of the checkpoint, or resnet18)")
+    add("--num_classes", type=number(int, 2), help="number of outputs (default: the number of classes in the data)")
+    switch("--pretrained", "start from the architecture's pretrained weights, and use their preprocessing")
+    add("--model_kwargs", type=values.key_value, nargs="*", action="extend", metavar="K=V",
+        help="arguments for the model's constructor")
+    add("--load_parameters_from", type=path, metavar="FILE",
+        help="start from the weights in this torch or safetensors file")
+    switch("--strict_load", "fail if the loaded head has another size, instead of resetting it")
     add("--weight_init", choices=("None", "xavier", "MSRAPrelu", "custom"), default="None",
-        help="None: the model's own. custom: its init_parameters(). Loaded weights stay")
-    add("--bn_momentum", type=share, help="for every batch-norm layer (default: the model's own)")
-    add("--bn_eps", type=positive, help="for every batch-norm layer (default: the model's own)")
-    switch("--ema", "keep and score averaged weights too")
-    add("--ema_decay", type=share, default=0.9999, help="decay per update, reached after a warm-up")
+        help="initialisation of weights that are not loaded; None keeps the model's, and custom calls its "
+             "init_parameters()")
+    add("--bn_momentum", type=fraction, help="momentum of all batch-norm layers (default: the model's)")
+    add("--bn_eps", type=positive, help="epsilon of all batch-norm layers (default: the model's)")
+    switch("--ema", "also keep and evaluate an exponential moving average (EMA) of the weights")
+    add("--ema_decay", type=fraction, default=0.9999, help="EMA decay per update, reached after a warm-up")
 
 
-def _fine_tuning_flags(group: Group) -> None:
+def _fine_tuning_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
     add("--recipe", choices=("auto", "finetune", "scratch"), default="auto",
-        help="the defaults for the options left open; auto: finetune where the run starts from weights")
-    add("--freeze", type=stages, default="0", metavar="N",
-        help="freeze the stem and the first N stages, or with backbone, all but the head")
-    add("--layer_decay", type=positive_share, metavar="D", help="each layer's rate is this share of the next one's")
-    add("--head_lr_scale", type=positive, default=1.0, metavar="N", help="the head learns at N times the rate")
-    switch("--zero_head", "start the head at zero, so that its noise does not spoil the other weights")
-    switch("--class_weights", "weigh the loss so that classes count equally")
-    switch("--grad_checkpointing", "recompute activations to save memory, for models that offer it")
+        help="set of defaults for the options that you do not give; auto is finetune if the run starts from weights")
+    add("--freeze", type=values.stages, default="0", metavar="N",
+        help="freeze the stem and the first N stages; backbone freezes everything except the head")
+    add("--layer_decay", type=positive_fraction, metavar="D",
+        help="layer-wise decay: each layer's learning rate is D times that of the next one")
+    add("--head_lr_scale", type=positive, default=1.0, metavar="N", help="factor on the head's learning rate")
+    switch("--zero_head", "initialise the head to zero, so that a random head does not disturb the other weights")
+    switch("--class_weights", "weight the loss so that all classes count equally")
+    switch("--grad_checkpointing", "save memory by recomputing activations, for models that support it")
 
 
-def _data_flags(group: Group) -> None:
+def _data_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
     add("--data_dir", type=path, metavar="DIR",
-        help="class folders, alone or in train/ and val/; a zip or tar of those; shards; or a pack")
+        help="class folders, either directly or in train/ and val/; also a zip or tar of those, shards, or a pack")
     add("--dataset", choices=("folder", "imagenet", "cifar10", "cifar100", "fashion_mnist", "demo"), default="folder",
-        help="imagenet maps WordNet folder names to the standard 1,000 indices; demo is generated")
+        help="imagenet maps WordNet folder names to the standard 1,000 indices; demo generates its images")
     add_source_flags(group)
-    add("--val_fraction", type=positive_share, default=0.1, help="share held out where there is no validation split")
-    add("--batch_size", type=count, default=256, help="over all ranks")
-    add("--batch_size_per_gpu", type=count, help="for each rank; of the two batch flags, the later one wins")
-    switch("--auto_batch_size", "split a given batch into parts that fit in memory, or choose the largest that fits")
-    add("--workers_per_gpu", type=index,
-        help="loader processes, at most one for each of a rank's cores (default: that many, up to 64)")
-    add("--input_image_size", type=size, default=224, metavar="SIZE",
-        help="a side, or HEIGHTxWIDTH; built-in sets and given weights bring their own")
+    add("--val_fraction", type=positive_fraction, default=0.1,
+        help="fraction of the images to hold out if there is no validation split")
+    add("--batch_size", type=positive_int, default=256, help="batch size summed over all ranks")
+    add("--batch_size_per_gpu", type=positive_int, help="batch size on each rank; overrides --batch_size")
+    switch("--auto_batch_size",
+           "accumulate gradients if the given batch does not fit in memory, or else choose the largest that fits")
+    add("--workers_per_gpu", type=non_negative_int,
+        help="loader processes per rank, limited to the rank's cores (default: one per core, up to 64)")
+    add("--input_image_size", type=values.size, default=224, metavar="SIZE",
+        help="side length, or HEIGHTxWIDTH; built-in data sets and loaded weights have their own default")
     add("--input_image_crop", type=number(float, 0, 2, strict=True), default=0.875,
-        help="evaluation resizes to size / crop, and takes the centre")
+        help="evaluation resizes to the image size divided by this, and then crops the centre")
     add("--crop", choices=("auto", "resized", "pad", "fit"), default="auto",
-        help="resized: random resized crop. pad: pad by 4 and crop, and evaluate the whole image. "
-             "fit: the whole image with its shape kept. auto: pad up to 64 px, fit for long images, else resized")
+        help="resized: random resized crop. pad: pad by 4 pixels and crop, and evaluate on the whole image. "
+             "fit: the whole image, keeping its aspect ratio. auto: pad up to 64 px, fit for long images, and "
+             "otherwise resized")
     add("--crop_mode", choices=("center", "squash", "border"), default="center",
-        help="with the resized crop, evaluation's resize covers the size, is squashed to it, or fits into it")
-    add("--val_image_size", type=size, metavar="SIZE", help="size for evaluation (default: --input_image_size)")
+        help="how evaluation resizes with --crop resized: to cover the size, to exactly the size, or to fit inside it")
+    add("--val_image_size", type=values.size, metavar="SIZE", help="size for evaluation (default: --input_image_size)")
     add("--interpolation", choices=("bilinear", "bicubic", "lanczos", "nearest"), default="bilinear",
-        help="the filter for resizing, and for rotations and shears")
-    add("--mean", type=amount, nargs="+", default=[0.485, 0.456, 0.406], help="one value or three, from 0 to 1")
-    add("--std", type=positive, nargs="+", default=[0.229, 0.224, 0.225], help="one value or three")
-    add("--pixel_range", type=finite, nargs=2, metavar=("LOW", "HIGH"),
-        help="black and white in images deeper than 8 bits (default: found once for the data set)")
-    add("--crop_scale", type=positive_share, nargs=2, default=[0.08, 1.0], metavar=("MIN", "MAX"),
-        help="the random crop's share of the area")
+        help="filter for resizing, rotating and shearing")
+    add("--mean", type=non_negative, nargs="+", default=[0.485, 0.456, 0.406],
+        help="mean for normalisation: one or three values from 0 to 1")
+    add("--std", type=positive, nargs="+", default=[0.229, 0.224, 0.225],
+        help="standard deviation for normalisation: one or three values")
+    add("--pixel_range", type=values.finite, nargs=2, metavar=("LOW", "HIGH"),
+        help="values of black and white in images with more than 8 bits (default: estimated from the data set)")
+    add("--crop_scale", type=positive_fraction, nargs=2, default=[0.08, 1.0], metavar=("MIN", "MAX"),
+        help="area of the random crop, as a fraction of the image")
     add("--crop_ratio", type=positive, nargs=2, default=[3 / 4, 4 / 3], metavar=("MIN", "MAX"),
-        help="the random crop's aspect, as a multiple of the input's")
-    switch("--no_hflip", "no random mirroring")
-    switch("--vflip", "random upside-down flips")
-    add("--rotate", type=number(float, 0, 180), metavar="DEGREES", help="random rotation by up to so many degrees")
-    add("--progressive_resize", type=size, metavar="SIZE",
+        help="aspect ratio of the random crop, relative to that of the input size")
+    switch("--no_hflip", "turn random horizontal flips off")
+    switch("--vflip", "random vertical flips")
+    add("--rotate", type=number(float, 0, 180), metavar="DEGREES", help="random rotation by up to this angle")
+    add("--progressive_resize", type=values.size, metavar="SIZE",
         help="start at this size or short side, and grow to the full size in four stages")
-    switch("--no_data_augment", "train on the evaluation transform")
-    switch("--auto_augment", "AutoAugment's ImageNet policy, or its CIFAR policy up to 64 px")
-    add("--rand_augment", metavar="M", help="RandAugment at magnitude M (0 to 10), or timm's policy string")
+    switch("--no_data_augment", "train with the evaluation transform")
+    switch("--auto_augment", "AutoAugment with the ImageNet policy, or with the CIFAR policy up to 64 px")
+    add("--rand_augment", metavar="M", help="RandAugment with magnitude M (0 to 10), or a timm policy string")
     switch("--trivial_augment", "TrivialAugment (wide)")
-    add("--augment_fill", choices=("mean", "black"), default="mean", help="for what a rotation or a shift leaves free")
-    add("--color_jitter", type=amount, metavar="S", help="strength for brightness, contrast and saturation")
-    switch("--random_erase", "fill a random box with the mean colour")
-    add("--random_erase_prob", type=share, default=0.5, help="share of the images to erase in")
-    add("--repeated_augment", type=count, default=1, metavar="N", help="draw 1/N of the images, N times each")
-    switch("--mixup", "blend pairs of images and their labels")
-    add("--mixup_alpha", type=positive, default=0.2, help="of mixup's beta distribution")
-    switch("--cutmix", "paste a box from another image; with --mixup, each batch gets one of the two")
-    add("--cutmix_alpha", type=positive, default=1.0, help="of CutMix's beta distribution")
-    switch("--label_smoothing", "the true class keeps 1 - eps and the others share eps")
-    add("--label_smoothing_eps", type=share, default=0.1, help="that eps")
-    switch("--bce_loss", "binary cross entropy on the same targets")
-    add("--bce_target_thresh", type=share, help="targets above this become 1, and the rest 0")
-    switch("--class_balanced", "draw all classes equally often")
+    add("--augment_fill", choices=("mean", "black"), default="mean",
+        help="colour of the area that a rotation or a translation leaves empty")
+    add("--color_jitter", type=non_negative, metavar="S", help="strength of brightness, contrast and saturation jitter")
+    switch("--random_erase", "random erasing: fill a random box with the mean colour")
+    add("--random_erase_prob", type=fraction, default=0.5, help="probability of random erasing for each image")
+    add("--repeated_augment", type=positive_int, default=1, metavar="N",
+        help="each epoch samples 1/N of the images, N times each")
+    switch("--mixup", "mixup: blend pairs of images and their labels")
+    add("--mixup_alpha", type=positive, default=0.2, help="alpha of mixup's beta distribution")
+    switch("--cutmix", "CutMix: paste a box from another image; with --mixup, each batch gets one of the two")
+    add("--cutmix_alpha", type=positive, default=1.0, help="alpha of CutMix's beta distribution")
+    switch("--label_smoothing", "label smoothing: the true class gets 1 - eps, and the other classes share eps")
+    add("--label_smoothing_eps", type=fraction, default=0.1, help="eps of label smoothing")
+    switch("--bce_loss", "use binary cross entropy instead of softmax cross entropy")
+    add("--bce_target_thresh", type=fraction, help="binarise the targets of binary cross entropy at this threshold")
+    switch("--class_balanced", "sample all classes equally often")
 
 
-def _distillation_flags(group: Group) -> None:
+def _distillation_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
-    add("--teacher_arch", type=architecture, help="as --arch (default: that of the teacher's checkpoint)")
-    switch("--teacher_pretrained", "the teacher has its published weights")
-    add("--teacher_load_parameters_from", type=path, metavar="FILE", help="the teacher's weights")
-    add("--teacher_input_image_size", type=size, metavar="SIZE",
-        help="images load at the larger size (default: the one that its weights record, else the student's)")
-    add("--teacher_logit_weight", type=amount, default=1.0, help="of cross entropy against the teacher's softmax")
-    add("--teacher_temperature", type=positive, default=1.0, help="softens both sides; the loss grows by its square")
-    add("--teacher_feature_weight", type=amount, default=0.0, help="of smooth-L1 on features, summed over stages")
-    add("--target_downsample_ratio", type=count, default=16, help="match a map at this stride and at each doubling")
-    switch("--ts_proj_no_bn", "no batch norm in the projection of student features")
-    switch("--ts_proj_no_relu", "no ReLU in that projection")
-    add("--ts_clip", type=positive, help="clamp teacher features to plus or minus this")
+    add("--teacher_arch", type=values.architecture, help="like --arch (default: that of the teacher's checkpoint)")
+    switch("--teacher_pretrained", "use the pretrained weights of --teacher_arch")
+    add("--teacher_load_parameters_from", type=path, metavar="FILE", help="file with the teacher's weights")
+    add("--teacher_input_image_size", type=values.size, metavar="SIZE",
+        help="the teacher's image size; images are loaded at the larger of the two sizes "
+             "(default: the size that its weights record, or the student's)")
+    add("--teacher_logit_weight", type=non_negative, default=1.0,
+        help="weight of the cross entropy against the teacher's probabilities")
+    add("--teacher_temperature", type=positive, default=1.0,
+        help="temperature for the logits of both models; the loss is multiplied by its square")
+    add("--teacher_feature_weight", type=non_negative, default=0.0,
+        help="weight of the smooth L1 loss on feature maps, summed over stages")
+    add("--target_downsample_ratio", type=positive_int, default=16,
+        help="match feature maps at this stride, and at each doubling of it")
+    switch("--ts_proj_no_bn", "leave batch norm out of the projection of the student's features")
+    switch("--ts_proj_no_relu", "leave the ReLU out of that projection")
+    add("--ts_clip", type=positive, help="clamp the teacher's features to plus or minus this")
 # fmt: on
 
 
@@ -242,12 +261,13 @@ def build_parser() -> Parser:
     parser = Parser(
         prog="train.py",
         description="Train or evaluate an image classifier, alone or under torchrun, horovodrun, mpirun or srun.",
-        epilog="Each switch has an opposite that undoes a config file's or a script's setting: --no_mixup, --hflip.",
+        epilog="Of two flags that conflict, the later one wins. Every switch has an opposite, such as --no_mixup or "
+        "--hflip, which undoes a setting from a config file or a script.",
     )
     _run_flags(parser.add_argument_group("Run"))
     _distribution_flags(parser.add_argument_group("Distribution"))
     _precision_flags(parser.add_argument_group("Precision and speed"))
-    _rate_flags(parser.add_argument_group("Learning rate"))
+    _lr_flags(parser.add_argument_group("Learning rate"))
     _model_flags(parser.add_argument_group("Optimizer and model"))
     _fine_tuning_flags(parser.add_argument_group("Fine-tuning"))
     _data_flags(parser.add_argument_group("Data"))
@@ -259,113 +279,117 @@ def has_teacher(opt: Any) -> bool:
     return bool(opt.teacher_pretrained or opt.teacher_load_parameters_from)
 
 
-# Of two flags that clash, the later one wins.
-CLASHES = [
-    Clash("batch_size", "batch_size_per_gpu"),
-    Clash("lr", "lr_per_256"),
-    Clash("target_lr", "target_lr_per_256"),
-    Clash("class_weights", "class_balanced", lambda opt: opt.class_weights and opt.class_balanced),
-    Clash("precision", "apex", lambda opt: opt.apex),
-    Clash("precision", "fp16", lambda opt: opt.fp16 and opt.precision != "fp16"),
-    Clash("fp16", "apex", lambda opt: opt.fp16 and opt.apex and opt.apex_opt_level == "O0"),
-    Clash("auto_augment", "rand_augment", lambda opt: opt.auto_augment),
-    Clash("trivial_augment", "rand_augment", lambda opt: opt.trivial_augment),
-    Clash("auto_augment", "trivial_augment", lambda opt: opt.auto_augment and opt.trivial_augment),
+# Of two flags that conflict, the later one wins.
+CONFLICTS = [
+    Conflict("batch_size", "batch_size_per_gpu"),
+    Conflict("lr", "lr_per_256"),
+    Conflict("target_lr", "target_lr_per_256"),
+    Conflict("class_weights", "class_balanced", lambda opt: opt.class_weights and opt.class_balanced),
+    Conflict("precision", "apex", lambda opt: opt.apex),
+    Conflict("precision", "fp16", lambda opt: opt.fp16 and opt.precision != "fp16"),
+    Conflict("fp16", "apex", lambda opt: opt.fp16 and opt.apex and opt.apex_opt_level == "O0"),
+    Conflict("auto_augment", "rand_augment", lambda opt: opt.auto_augment),
+    Conflict("trivial_augment", "rand_augment", lambda opt: opt.trivial_augment),
+    Conflict("auto_augment", "trivial_augment", lambda opt: opt.auto_augment and opt.trivial_augment),
 ]
 
-TURNING_FLAGS = ["rotate", "auto_augment", "rand_augment", "trivial_augment"]
-# A flag whose need is not met is dropped if a deciding flag came after it, and refused otherwise.
+GEOMETRIC_FLAGS = ["rotate", "auto_augment", "rand_augment", "trivial_augment"]
+# A flag whose requirement is not met is dropped if a later flag is the cause, and is otherwise an error.
 # fmt: off
-NEEDS = [
-    needs_flag("save_dir", "auto_resume"),
-    needs_flag("num_cv_folds", "cv_id", "num_job_splits"),
-    needs_flag("num_job_splits", "job_id"),
-    needs_flag("evaluate_only", "evaluate_train"),
-    needs_flag("apex", "apex_opt_level"),
-    needs_flag("warmup", "warmup_from"),
-    needs_flag("grad_clip", "grad_clip_mode"),
-    needs_flag("load_parameters_from", "strict_load"),
-    needs_flag("ema", "ema_decay"),
-    needs_flag("random_erase", "random_erase_prob"),
-    needs_flag("mixup", "mixup_alpha"),
-    needs_flag("cutmix", "cutmix_alpha"),
-    needs_flag("label_smoothing", "label_smoothing_eps"),
-    needs_flag("teacher_arch", "teacher_pretrained"),
-    needs_flag("teacher_logit_weight", "teacher_temperature"),
-    needs_flag("teacher_feature_weight", "target_downsample_ratio", "ts_proj_no_bn", "ts_proj_no_relu", "ts_clip"),
-    needs_no_flag("num_cv_folds", "val_fraction", "val_list", "val_dir"),
-    needs_no_flag("independent_training", "sync_bn", "fp16_allreduce"),
-    needs_no_flag("no_data_augment", "auto_augment", "rand_augment", "trivial_augment", "color_jitter", "random_erase"),
-    needs_no_flag("no_data_augment", "crop_scale", "crop_ratio", "vflip", "rotate"),
-    Need(["augment_fill"], TURNING_FLAGS, lambda opt: any(getattr(opt, name) for name in TURNING_FLAGS),
-         "--rotate, or a policy such as --trivial_augment"),
-    Need(["crop_scale", "crop_ratio", "crop_mode"], ["crop"],
-         lambda opt: opt.crop in ("auto", "resized"), "--crop resized"),
-    Need(["bce_target_thresh"], ["bce_loss", "multi_label"], lambda opt: opt.bce_loss or opt.multi_label, "--bce_loss"),
-    Need(["layer_decay"], ["freeze"], lambda opt: opt.freeze != "backbone", "a run without --freeze backbone"),
-    Need(["num_job_splits"], ["job_id", "cv_id"],
-         lambda opt: opt.job_id is not None and opt.cv_id is None, "--job_id, and no --cv_id"),
-    Need(["gpu"], ["dist_mode"], lambda opt: opt.dist_mode != "cpu", "a --dist_mode other than cpu"),
-    Need(["apex_loss_scale"], ["apex", "fp16", "precision"],
-         lambda opt: opt.apex or opt.fp16 or opt.precision == "fp16", "--apex or --fp16"),
-    Need(["lr_stage_list", "lr_stage_decay"], ["lr_mode"],
-         lambda opt: opt.lr_mode in STEP_MODES, "--lr_mode step or stagedecay"),
-    Need(["target_lr", "target_lr_per_256"], ["lr_mode"],
-         lambda opt: opt.lr_mode in FALLING_MODES, "--lr_mode cosine, linear or poly"),
-    Need(["lr_power"], ["lr_mode"], lambda opt: opt.lr_mode == "poly", "--lr_mode poly"),
-    Need(["lr_cycles"], ["lr_mode"], lambda opt: opt.lr_mode == "partial_cosine", "--lr_mode partial_cosine"),
-    Need(["momentum"], ["optimizer"],
-         lambda opt: opt.optimizer not in ("adam", "adamw", "adadelta"), "an --optimizer that has it"),
-    Need(["nesterov"], ["optimizer", "momentum"],
-         lambda opt: opt.optimizer == "sgd" and opt.momentum, "--optimizer sgd with --momentum"),
-    Need(["adadelta_rho", "adadelta_eps"], ["optimizer"],
-         lambda opt: opt.optimizer == "adadelta", "--optimizer adadelta"),
-    Need(["data_dir"], ["dataset"], lambda opt: opt.dataset != "demo", "a --dataset other than demo"),
-    Need([*PATH_FLAGS, *COLUMN_FLAGS, "exclude"], ["dataset"],
-         lambda opt: opt.dataset in ("folder", "imagenet"), "--dataset folder or imagenet"),
-    Need(["input_image_crop"], ["crop"], lambda opt: opt.crop in ("auto", "resized") or opt.input_image_crop == 1,
-         "--crop resized: pad and fit evaluate the whole image"),
-    Need(["teacher_arch", "teacher_input_image_size", "teacher_logit_weight", "teacher_temperature",
-          "teacher_feature_weight"], ["teacher_pretrained", "teacher_load_parameters_from"],
-         has_teacher, "a teacher's weights: --teacher_pretrained or --teacher_load_parameters_from"),
+REQUIREMENTS = [
+    only_with("save_dir", "auto_resume"),
+    only_with("num_cv_folds", "cv_id", "num_job_splits"),
+    only_with("num_job_splits", "job_id"),
+    only_with("evaluate_only", "evaluate_train"),
+    only_with("apex", "apex_opt_level"),
+    only_with("warmup", "warmup_from"),
+    only_with("grad_clip", "grad_clip_mode"),
+    only_with("load_parameters_from", "strict_load"),
+    only_with("ema", "ema_decay"),
+    only_with("random_erase", "random_erase_prob"),
+    only_with("mixup", "mixup_alpha"),
+    only_with("cutmix", "cutmix_alpha"),
+    only_with("label_smoothing", "label_smoothing_eps"),
+    only_with("teacher_arch", "teacher_pretrained"),
+    only_with("teacher_logit_weight", "teacher_temperature"),
+    only_with("teacher_feature_weight", "target_downsample_ratio", "ts_proj_no_bn", "ts_proj_no_relu", "ts_clip"),
+    only_without("num_cv_folds", "val_fraction", "val_list", "val_dir"),
+    only_without("independent_training", "sync_bn", "fp16_allreduce"),
+    only_without("no_data_augment", "auto_augment", "rand_augment", "trivial_augment", "color_jitter", "random_erase"),
+    only_without("no_data_augment", "crop_scale", "crop_ratio", "vflip", "rotate"),
+    Requirement(["augment_fill"], GEOMETRIC_FLAGS, lambda opt: any(getattr(opt, name) for name in GEOMETRIC_FLAGS),
+                "--rotate, or a policy such as --trivial_augment"),
+    Requirement(["crop_scale", "crop_ratio", "crop_mode"], ["crop"],
+                lambda opt: opt.crop in ("auto", "resized"), "--crop resized"),
+    Requirement(["bce_target_thresh"], ["bce_loss", "multi_label"],
+                lambda opt: opt.bce_loss or opt.multi_label, "--bce_loss"),
+    Requirement(["layer_decay"], ["freeze"], lambda opt: opt.freeze != "backbone", "a run without --freeze backbone"),
+    Requirement(["num_job_splits"], ["job_id", "cv_id"],
+                lambda opt: opt.job_id is not None and opt.cv_id is None, "--job_id, and no --cv_id"),
+    Requirement(["gpu"], ["dist_mode"], lambda opt: opt.dist_mode != "cpu", "a --dist_mode other than cpu"),
+    Requirement(["apex_loss_scale"], ["apex", "fp16", "precision"],
+                lambda opt: opt.apex or opt.fp16 or opt.precision == "fp16", "--apex or --fp16"),
+    Requirement(["lr_stage_list", "lr_stage_decay"], ["lr_mode"],
+                lambda opt: opt.lr_mode in STEP_MODES, "--lr_mode step or stagedecay"),
+    Requirement(["target_lr", "target_lr_per_256"], ["lr_mode"],
+                lambda opt: opt.lr_mode in DECAY_TO_TARGET_MODES, "--lr_mode cosine, linear or poly"),
+    Requirement(["lr_power"], ["lr_mode"], lambda opt: opt.lr_mode == "poly", "--lr_mode poly"),
+    Requirement(["lr_cycles"], ["lr_mode"], lambda opt: opt.lr_mode == "partial_cosine", "--lr_mode partial_cosine"),
+    Requirement(["momentum"], ["optimizer"],
+                lambda opt: opt.optimizer not in ("adam", "adamw", "adadelta"), "an --optimizer that has it"),
+    Requirement(["nesterov"], ["optimizer", "momentum"],
+                lambda opt: opt.optimizer == "sgd" and opt.momentum, "--optimizer sgd with --momentum"),
+    Requirement(["adadelta_rho", "adadelta_eps"], ["optimizer"],
+                lambda opt: opt.optimizer == "adadelta", "--optimizer adadelta"),
+    Requirement(["data_dir"], ["dataset"], lambda opt: opt.dataset != "demo", "a --dataset other than demo"),
+    Requirement([*PATH_FLAGS, *COLUMN_FLAGS, "exclude"], ["dataset"],
+                lambda opt: opt.dataset in ("folder", "imagenet"), "--dataset folder or imagenet"),
+    Requirement(["input_image_crop"], ["crop"],
+                lambda opt: opt.crop in ("auto", "resized") or opt.input_image_crop == 1,
+                "--crop resized: pad and fit evaluate the whole image"),
+    Requirement(["teacher_arch", "teacher_input_image_size", "teacher_logit_weight", "teacher_temperature",
+                 "teacher_feature_weight"], ["teacher_pretrained", "teacher_load_parameters_from"],
+                has_teacher, "a teacher's weights: --teacher_pretrained or --teacher_load_parameters_from"),
 ]
 
 
-def _mistakes(opt: Options) -> list[tuple[Any, str]]:
-    """Values that no order of the flags can mend: whether each is there, and what to say."""
+def _invalid_values(opt: Options) -> list[tuple[Any, str]]:
+    """Return (is invalid, message) for each mistake that does not depend on the order of the flags."""
     has_weights = opt.pretrained or opt.load_parameters_from or opt.resume or opt.auto_resume
     may_have_weights = has_weights or names_python_file(opt.arch or "")  # A model file may load its own.
-    is_many_runs = opt.independent_training or (opt.num_cv_folds and opt.cv_id is None)
+    has_several_runs = opt.independent_training or (opt.num_cv_folds and opt.cv_id is None)
     return [
         (opt.warmup >= opt.epochs + opt.epoch_offset, "--warmup is as long as the run. Shorten it, or raise --epochs."),
         (opt.start_epoch >= opt.epochs, "--start_epoch leaves nothing to train. Keep it below --epochs."),
-        (opt.evaluate_only and opt.dataloader_testing, "give --evaluate_only or --dataloader_testing, not both."),
+        (opt.evaluate_only and opt.dataloader_testing, "pass --evaluate_only or --dataloader_testing, not both."),
         (opt.evaluate_only and not has_weights,
          "--evaluate_only needs weights: --load_parameters_from or --pretrained."),
-        (opt.resume and is_many_runs and not opt.evaluate_only, "--resume is for one run. Use --auto_resume."),
-        (opt.num_cv_folds and (opt.cv_id or 0) >= opt.num_cv_folds, "--cv_id counts from 0. Keep it below the folds."),
-        (opt.num_job_splits and opt.job_id >= opt.num_job_splits, "keep --job_id below --num_job_splits."),
-        (opt.num_job_splits and opt.num_job_splits > opt.num_cv_folds, "keep --num_job_splits within --num_cv_folds."),
+        (opt.resume and has_several_runs and not opt.evaluate_only, "--resume is for one run. Use --auto_resume."),
+        (opt.num_cv_folds and (opt.cv_id or 0) >= opt.num_cv_folds,
+         "--cv_id counts from 0. It must be below --num_cv_folds."),
+        (opt.num_job_splits and opt.job_id >= opt.num_job_splits, "--job_id must be below --num_job_splits."),
+        (opt.num_job_splits and opt.num_job_splits > opt.num_cv_folds,
+         "--num_job_splits cannot exceed --num_cv_folds."),
         (opt.apex and opt.apex_opt_level == "O3" and opt.optimizer != "sgd",
          "an adaptive optimizer's state underflows in O3's pure fp16. Use O2, or --optimizer sgd."),
         (opt.lr_mode in STEP_MODES and not opt.lr_stage_list, f"{opt.lr_mode} needs --lr_stage_list."),
-        (opt.pixel_range and opt.pixel_range[0] >= opt.pixel_range[1], "give --pixel_range with LOW below HIGH."),
+        (opt.pixel_range and opt.pixel_range[0] >= opt.pixel_range[1], "--pixel_range needs LOW below HIGH."),
         (opt.crop_scale != sorted(opt.crop_scale) or opt.crop_ratio != sorted(opt.crop_ratio),
-         "give --crop_scale and --crop_ratio with MIN before MAX."),
+         "--crop_scale and --crop_ratio need MIN before MAX."),
         (not may_have_weights and (opt.recipe == "finetune" or opt.freeze != "0"),
          "--recipe finetune and --freeze need weights: --pretrained or --load_parameters_from."),
         (opt.val_fraction == 1, "--val_fraction 1 leaves nothing to train on. Lower it."),
         (len(opt.mean) != 3 or len(opt.std) != 3 or max(opt.mean) > 1,
-         "give --mean and --std 1 or 3 values from 0 to 1."),
-        ((opt.rand_augment or "").isdigit() and int(opt.rand_augment) > 10, "give --rand_augment from 0 to 10."),
+         "--mean and --std need 1 or 3 values from 0 to 1."),
+        ((opt.rand_augment or "").isdigit() and int(opt.rand_augment) > 10, "--rand_augment must be 0 to 10."),
         (has_teacher(opt) and not (opt.teacher_logit_weight or opt.teacher_feature_weight),
-         "give a teacher loss some weight."),
-        (not _numbers_checkpoints(opt.checkpoint_format), "give --checkpoint_format a file name with {epoch} in it."),
+         "the teacher has no effect. Set --teacher_logit_weight or --teacher_feature_weight above 0."),
+        (not _is_checkpoint_format(opt.checkpoint_format), "--checkpoint_format must be a file name with {epoch} in it."),
     ]
 # fmt: on
 
 
-def _numbers_checkpoints(pattern: str) -> bool:
+def _is_checkpoint_format(pattern: str) -> bool:
     try:
         return pattern.format(epoch=1) != pattern.format(epoch=2) and "/" not in pattern.removeprefix("./")
     except (LookupError, ValueError, AttributeError, TypeError):
@@ -373,15 +397,15 @@ def _numbers_checkpoints(pattern: str) -> bool:
 
 
 def _parse(parser: Parser, argv: list[str]) -> Options:
-    opt = apply_rules(parser.parse(argv), vars(parser.parse([])), CLASHES, NEEDS)
-    for is_there, message in _mistakes(opt):
-        if is_there:
+    opt = apply_rules(parser.parse(argv), vars(parser.parse([])), CONFLICTS, REQUIREMENTS)
+    for is_invalid, message in _invalid_values(opt):
+        if is_invalid:
             raise FlagError(message)
     return opt
 
 
 def parse_cmd_options(argv: list[str]) -> Options:
-    """Parse and check the flags, without the program's name. Bad ones end the program, as in any argparse script."""
+    """Parse and check `argv`, which excludes the program's name. As usual with argparse, bad flags end the program."""
     parser = build_parser()
     try:
         return _parse(parser, list(argv))
@@ -390,13 +414,13 @@ def parse_cmd_options(argv: list[str]) -> Options:
 
 
 def parse_keywords(keywords: Mapping[str, Any]) -> Options:
-    """The same for `imtrain.train(**keywords)`, where bad ones raise an exception."""
+    """Parse and check the keywords of `imtrain.train()`. Bad ones raise UserError."""
     parser = build_parser()
     return _parse(parser, parser.as_argv(keywords, "the call"))
 
 
 class LearningRateScheduler:
-    """The rate as a pure function of the samples seen. docs/options.md has the formulas."""
+    """The learning rate as a pure function of the samples seen. docs/options.md has the formulas."""
 
     def __init__(
         self,
@@ -416,7 +440,7 @@ class LearningRateScheduler:
         if mode not in LR_MODES:
             raise UserError(f"unknown --lr_mode {mode}. Choose from {', '.join(LR_MODES)}.")
         if (target_lr or 0) > lr:
-            raise UserError(f"the final rate {target_lr:g} is above the peak {lr:g}. Lower --target_lr.")
+            raise UserError(f"the final learning rate {target_lr:g} is above the peak {lr:g}. Lower --target_lr.")
         self.mode = mode
         self.start, self.peak, self.target = warmup_start_lr, lr, target_lr or 0.0
         self.epoch_size = num_training_instances
@@ -433,7 +457,7 @@ class LearningRateScheduler:
         self.samples += batch_size
 
     def get_lr(self, n: int | None = None) -> float:
-        """The rate now, or after `n` samples."""
+        """Return the current learning rate, or the one after `n` samples."""
         epochs = (self.samples if n is None else n) / self.epoch_size
         if epochs < self.warmup_epoch:
             return self.start + (self.peak - self.start) * epochs / self.warmup_epoch
@@ -450,12 +474,12 @@ class LearningRateScheduler:
         return {"samples": self.samples, "epoch_size": self.epoch_size}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """If the data set has changed in size, the place on the curve stays."""
+        """If the size of the data set has changed, keep the same position in the schedule."""
         self.samples = state["samples"] * self.epoch_size // state["epoch_size"]
 
 
 def build_scheduler(opt: Options, images: int, ranks: int) -> LearningRateScheduler:
-    """At the start of --start_epoch, for epochs of that many images."""
+    """Build the scheduler for epochs of that many images, and advance it to --start_epoch."""
     scheduler = LearningRateScheduler(
         opt.lr_mode,
         opt.lr,
@@ -473,15 +497,8 @@ def build_scheduler(opt: Options, images: int, ranks: int) -> LearningRateSchedu
     return scheduler
 
 
-def smart_round(x: float, base: int | None = None) -> int:
-    """The nearest multiple of 8 (16 above 128, 32 above 256), and at least one multiple."""
-    if base is None:
-        base = 32 if x > 256 else 16 if x > 128 else 8
-    return max(base, round(x / base) * base)
-
-
 def training_size(opt: Options, epoch: int) -> Size:
-    """The image size in that epoch: one of few, so few shapes to compile, and the full one in the last epoch."""
+    """Return the image size of an epoch. --progressive_resize uses few sizes, because each one is compiled."""
     full = Size.of(opt.input_image_size)
     stages = min(RESIZE_STAGES, opt.epochs)
     stage = epoch * stages // opt.epochs
@@ -498,50 +515,60 @@ def training_size(opt: Options, epoch: int) -> Size:
 
 
 def loaded_size(opt: Options, size: Size) -> Size:
-    """Images are loaded at the teacher's size where that is larger, and shrunk for the student."""
+    """Return the size at which images are loaded, which is the teacher's if that is larger than `size`."""
     if not opt.teacher_input_image_size:
         return size
-    # In the student's shape, so that it is trained on the crops that it is evaluated on.
-    teachers = Size.of(opt.teacher_input_image_size)
-    factor = max(1, teachers.height / size.height, teachers.width / size.width)
+    # Keep the student's aspect ratio, so that it trains on crops like those that it is evaluated on.
+    teacher_size = Size.of(opt.teacher_input_image_size)
+    factor = max(1, teacher_size.height / size.height, teacher_size.width / size.width)
     return Size(round(factor * size.height), round(factor * size.width))
 
 
 def largest_loaded_size(opt: Options) -> Size:
-    """Not always the last epoch's: rounding can make a middle stage of --progressive_resize longer in shape."""
+    """This is not always the last epoch's size, because rounding can change the aspect ratio of a middle stage."""
     last_of_each_stage = [(stage * opt.epochs - 1) // RESIZE_STAGES for stage in range(1, RESIZE_STAGES + 1)]
     sizes = [loaded_size(opt, training_size(opt, epoch)) for epoch in last_of_each_stage]
     return Size(max(size.height for size in sizes), max(size.width for size in sizes))
 
 
-def save_pyobj(filename: Path | str, data: Any) -> None:
-    """Write plain data as a Python literal."""
-    write_text(Path(filename), repr(data) + "\n")
+class _ConsoleHandler(logging.Handler):
+    """Writes above the progress bar, to the current standard streams. A closed stream never ends a run."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(logging.WARNING if rank else logging.INFO)
+        self.setFormatter(logging.Formatter(f"[rank {rank}] %(message)s" if rank else "%(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"  # A StringIO has none.
+        text = self.format(record).encode(encoding, "backslashreplace").decode(encoding)
+        with contextlib.suppress(OSError):
+            tqdm.write(f"{text}\n", stream, end="")  # A single write keeps the lines of several ranks apart.
+            stream.flush()
 
 
-class _NonFiniteFloats(ast.NodeTransformer):
-    """`repr` writes inf and nan as bare names, which are no literals. In the tree they cannot be mixed up with text."""
+class _LogFileHandler(logging.FileHandler):
+    def __init__(self, file: Path | str) -> None:
+        super().__init__(file, encoding="utf-8", errors="backslashreplace")
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once by the next save, and not for every line."""
 
-
-def load_pyobj(filename: Path | str) -> Any:
-    try:
-        return ast.literal_eval(_NonFiniteFloats().visit(ast.parse(Path(filename).read_bytes(), mode="eval")))
-    except (SyntaxError, ValueError) as error:
-        raise UserError(f"{filename} is damaged. Remove it, and run again with --auto_resume.") from error
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
 
 
 def create_logging(log_file: Path | str | None = None, rank: int = 0) -> logging.Logger:
-    """Console and file on rank 0. From the other ranks, the console shows warnings and errors, with the rank."""
+    """Log to the console and to a file. Ranks other than 0 print only warnings and errors, marked with their rank."""
     logger = logging.getLogger("imtrain")
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     for handler in logger.handlers[:]:
         logger.removeHandler(handler)
         handler.close()
-    logger.addHandler(ConsoleHandler(rank))
+    logger.addHandler(_ConsoleHandler(rank))
     if log_file:
-        logger.addHandler(LogFileHandler(log_file))
+        logger.addHandler(_LogFileHandler(log_file))
     return logger

@@ -1,511 +1,611 @@
 """Train or evaluate an image classifier.
 
-Top to bottom: what a run is made of, train_one_epoch with the step, validate, the epochs, how a run is built, main.
+From top to bottom: the training step, validation, the loop over epochs, setting up a run, and main.
+docs/extending.md shows the usual changes, such as a new loss term or a second backward pass.
 """
 
 import sys
 
 from global_utils import parse_cmd_options
-from imtrain.config.options import Options
 from imtrain.system.startup import collect_rarely
 
 if __name__ == "__main__":
-    parse_cmd_options(sys.argv[1:])  # Answer --help and refuse bad flags before torch takes seconds to import.
+    parse_cmd_options(sys.argv[1:])  # Answer --help and reject bad flags before the slow import of torch.
     collect_rarely()
 
 import dataclasses
 import logging
 import time
-from contextlib import ExitStack, closing
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import global_utils
 import utils
-from imtrain.config import summary
-from imtrain.config.assignments import Assignment, assign_runs, check_nothing_is_lost, trains_all_folds
-from imtrain.config.feeding import build_sampler, open_feed
-from imtrain.config.plan import Plan, fit_batch, fit_layers, fit_rates, make_plan
-from imtrain.config.start import Start, read_start, read_teacher
-from imtrain.data.loader import DataLoader
-from imtrain.data.sampler import TrainingSampler
+from imtrain.config import recipes
+from imtrain.config.initial import InitialFiles, read_initial_files, read_teacher
+from imtrain.config.options import Options
+from imtrain.config.resolve import checkpoint_metadata, resolve_auto_batch_size, resolve_options, write_options
+from imtrain.config.runs import check_nothing_is_overwritten, list_runs, trains_all_folds
+from imtrain.data.loader import Batch, DataLoader
+from imtrain.data.mixup import Mixup
+from imtrain.data.readers.load import DataSplits
 from imtrain.distributed.backends import init_distributed
-from imtrain.distributed.comm import Pace, ProcessGroup, Replica, slow_rank, waiting_share
-from imtrain.distributed.signals import StopSignal, UpdateVote
+from imtrain.distributed.comm import DistributedModel, ProcessGroup
+from imtrain.distributed.signals import ControlFlags, StopSignal, UpdateFlagSync
 from imtrain.distributed.sync_bn import synced_batch_norm
-from imtrain.models.build import Built, build_model
+from imtrain.models.build import Architecture, build_model
 from imtrain.models.inspect import freeze, lr_scales, zero_head
-from imtrain.results import advice
-from imtrain.results.ending import Ending
-from imtrain.results.folds import begin_fold, check_same_choices, summarise_folds
-from imtrain.results.report import write_results
-from imtrain.results.resume import done_record, earlier_result
-from imtrain.results.run_dir import BATCH_PICTURE, BEST, CURVES, DONE, HISTORY, LATEST, LOG, RunDir, new_run_dir
-from imtrain.results.scores import scores_by_class
-from imtrain.results.split_files import write_split_files, writing_split_files
-from imtrain.results.validation import OutputTable, Validation
-from imtrain.results.wandb_log import WandbLog
+from imtrain.results import folds, messages, report, resume
+from imtrain.results.evaluation import Evaluation, OutputCollector, Results
+from imtrain.results.run_dir import (
+    BATCH_PREVIEW,
+    BEST,
+    DONE,
+    LATEST,
+    LOG,
+    LOG_CSV,
+    TENSORBOARD,
+    UNREADABLE,
+    RunDir,
+    new_run_dir,
+)
 from imtrain.system import settings
 from imtrain.system.devices import explaining_out_of_memory
 from imtrain.system.errors import DataError, Stopped, UserError, run_command
 from imtrain.system.files import strict_json
-from imtrain.system.sizes import Size
-from imtrain.training.amp import LossScale, Precision, over_fp32_weights, without_emulation
-from imtrain.training.compile import KernelFlags, tuned_kernels
-from imtrain.training.distillation import Distillation, DistillationFlags
-from imtrain.training.ema import EMA
-from imtrain.training.objective import AroundTheModel, Objective
-from imtrain.training.optimizers import OptimizerFlags, get_optimizer, named_as_undecayed
-from imtrain.training.progress import EpochClock, Progress
-from imtrain.training.rehearsal import Rehearsal
-from imtrain.training.saving import Parts, Saver, ready_to_score
-from imtrain.training.statistics import Snapshot, Statistics
-from imtrain.training.teacher import Teacher, TeacherFlags
-from imtrain.training.updater import Updater
+from imtrain.system.sizes import Size, ceil_div
+from imtrain.tasks import Task, get_task
+from imtrain.training.amp import GradScaler, Precision, ema_precision, native_precision
+from imtrain.training.checkpointer import Checkpointer, ExtraParameters, OptimizerState, Stateful
+from imtrain.training.compile import maybe_compile
+from imtrain.training.distillation import ProjectedFeatures, Teacher, distillation_losses, resize
+from imtrain.training.dry_run import DryRun
+from imtrain.training.optimizers import clip_gradients, get_optimizer, set_learning_rate
+from imtrain.training.state import EMA, BatchNormBuffers, EpochTimer, Progress
 
 log = logging.getLogger("imtrain")
-Result = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What training, evaluation and the loader test all have."""
+    """What both training and evaluation need."""
 
-    opt: Options
-    """Each flag with its settled value."""
-    plan: Plan
-    comm: ProcessGroup
-    folder: RunDir
-    feed: DataLoader
-    stop: StopSignal
+    opt: Options  # The flags, with every default resolved.
+    data: DataSplits  # The training, validation and test images.
+    task: Task  # Single-label or multi-label. It defines the loss and the metrics.
+    loader: DataLoader
+    precision: Precision
+    comm: ProcessGroup  # The ranks that train this model together.
+    run_dir: RunDir  # The folder for checkpoints and logs.
 
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """What only training has."""
+    """What only training needs."""
 
-    objective: Objective
-    replica: Replica
-    """The objective, wrapped so that its gradients are averaged over the ranks."""
-    updater: Updater
+    model: nn.Module  # The plain model, which is evaluated and saved.
+    ddp_model: DistributedModel  # A TrainedModules around it, wrapped for DDP or Horovod if there are several ranks.
+    teacher: Teacher | None
+    mixup: Mixup
+    criterion: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: GradScaler
+    lr_scheduler: global_utils.LearningRateScheduler
     ema: EMA | None
-    statistics: Statistics
-    sampler: TrainingSampler
-    scheduler: global_utils.LearningRateScheduler
-    progress: Progress
-    metric: utils.Metric
-    meter: utils.ProgressMeter
-    logger: utils.Logger
-    trackers: list[utils.Tracker]
-    saver: Saver
-
-    def log(self, step: utils.Step, values: dict[str, float]) -> None:
-        """To the console, train.log, log.csv, TensorBoard and the report."""
-        for tracker in self.trackers:
-            tracker.log(step, values)
+    bn_buffers: BatchNormBuffers  # The running statistics, which are rolled back if an update is skipped.
+    progress: Progress  # The epoch, the position in it, and the best validation metrics so far.
+    timer: EpochTimer
+    flag_sync: UpdateFlagSync  # Makes all ranks stop or save at the same update.
+    train_metric: utils.Metric
+    progress_meter: utils.ProgressMeter
+    csv_logger: utils.Logger
+    trackers: list[utils.Tracker]  # The console, log.csv, TensorBoard and W&B. Only rank 0 has any.
+    checkpointer: Checkpointer
 
 
-def train_one_epoch(run: Run, training: Training) -> Pace:
-    """Train from `progress.position` to the end of the epoch. Nothing in the step waits for the device."""
-    opt, comm, precision, progress = run.opt, run.comm, run.plan.precision, training.progress
-    size = global_utils.training_size(opt, progress.epoch)
-    updates = training.sampler.updates(progress.epoch, progress.position)
-    batches = run.feed.training(updates, global_utils.loaded_size(opt, size), progress.epoch)
-    clock = EpochClock(progress, run.feed.loader, comm)
-    vote = UpdateVote(comm, lambda: own_wishes(run, training))
-    training.meter.begin_epoch()
-    training.objective.train()
+class TrainedModules(nn.Module):
+    """The model and any layers that are trained with it. A layer added here is optimized, synchronised and saved."""
 
-    for update in updates:
-        before = training.statistics.snapshot()
-        measured = []
-        for number, request in enumerate(update.batches):
-            images, targets, labels = next(batches)
-            counted = request.counted  # Any images after these only fill a short batch up.
-            with training.replica.batch(number, len(update.batches)), synced_batch_norm(comm, opt.sync_bn):
-                with precision.autocast():
-                    outcome = training.replica.module(images.to(precision.input_type), targets, size)
-                if request is update.batches[-1]:
-                    vote.send_ahead()
-                # The ranks' gradients are averaged, so this makes the mean over the update's images, however few.
-                loss = outcome.loss[:counted].sum() * (comm.size / update.samples)
-                training.replica.backward(training.updater.scaled(loss))
-            measured.append((outcome.means(labels, counted), counted))
-        due = confer(run, training, vote, before)
+    def __init__(self, model: nn.Module, distillation: ProjectedFeatures | None, frozen_norms: list[nn.Module]) -> None:
+        super().__init__()
+        self.model = model
+        self.distillation = distillation
+        self.frozen_norms = frozen_norms
 
-        progress.lr = training.scheduler.get_lr()
-        # A few leftover images would otherwise move the weights as far as a whole batch does.
-        share = training.sampler.fullness(update) if run.plan.first_format > 1 else 1
-        failed = training.updater.step(progress.lr * share)
-        training.statistics.undo_if(failed, before)
-        if training.ema:
-            training.ema.update()
-        for means, counted in measured:
-            training.metric.update(means, counted * means["loss"].isfinite())
-        training.scheduler.update_lr(update.samples)
-        progress.position += update.samples
-        progress.updates += 1
-        after_update(run, training, due, clock, is_last=update is updates[-1])
-    return clock.pace()
+    def forward(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the logits, and the feature maps that distillation compares with the teacher's, if there are any."""
+        logits, features = self.distillation(images) if self.distillation else (self.model(images), [])
+        return logits.float(), features
+
+    def train(self, mode: bool = True) -> "TrainedModules":
+        super().train(mode)
+        for layer in self.frozen_norms:  # Norm layers in stages that --freeze covers keep their statistics.
+            layer.eval()
+        return self
 
 
-class Due(NamedTuple):
-    save: bool
-    refresh: bool
+def train_one_epoch(run: Run, training: Training) -> None:
+    """Train from `progress.position` to the end of the epoch.
+
+    An update is one optimizer step, which takes several batches with gradient accumulation. Nothing in the loop waits
+    for the GPU, so avoid `.item()` and branching on a tensor's value.
+    """
+    opt, precision, progress = run.opt, run.precision, training.progress
+    model, teacher, mixup, criterion = training.ddp_model, training.teacher, training.mixup, training.criterion
+    optimizer, scaler, lr_scheduler, ema = training.optimizer, training.scaler, training.lr_scheduler, training.ema
+    loss_weights = {"logit_loss": opt.teacher_logit_weight, "feature_loss": opt.teacher_feature_weight}  # Others get 1.
+    image_size = global_utils.training_size(opt, progress.epoch)
+    train_loader = run.loader.train_batches(
+        progress.epoch, progress.position, global_utils.loaded_size(opt, image_size)
+    )
+    begin_epoch(training)
+    model.module.train()
+
+    for batch in train_loader:
+        images, targets = mixup(batch.images, batch.targets, batch.rng)
+        images = images.to(precision.input_dtype)
+
+        with sync_gradients(run, training, batch.ends_update):
+            with precision.autocast():
+                if teacher:  # It runs first, so that its activations are freed before the student needs the memory.
+                    teacher_output = teacher(images, image_size)
+                    images = resize(images, image_size)  # They were loaded at the teacher's size if that is larger.
+                logits, features = model(images)
+                losses = {"label_loss": criterion(logits, targets)}  # Each term has one value per image.
+                if teacher:
+                    losses |= distillation_losses(logits, features, teacher_output, run.task, opt)
+                image_losses = utils.sum_loss_terms(losses, loss_weights, len(images))
+            loss = (image_losses * batch.weights).sum()  # The weights make this the mean over the whole update.
+            scaler.scale(loss).backward()  # Without fp16, this is loss.backward().
+
+        metrics = {"loss": image_losses, **run.task.train_metrics(logits, targets)}
+        training.train_metric.update_per_image(metrics | losses if len(losses) > 1 else metrics, batch.num_valid)
+
+        if batch.ends_update:
+            grad_norm = scaler.unscale_(optimizer)
+            if opt.grad_clip:
+                clip_gradients(optimizer, opt.grad_clip, opt.grad_clip_mode, grad_norm)
+            progress.lr = lr_scheduler.get_lr()
+            # An epoch's last update may have only a few images, which should not move the model as far as a full one.
+            size_factor = batch.update_samples / min(opt.effective_batch, len(run.data.train))
+            set_learning_rate(optimizer, progress.lr * size_factor)
+            scaler.step(optimizer)  # This calls optimizer.step(), unless a gradient is not finite.
+            scaler.update()
+            optimizer.zero_grad()
+            lr_scheduler.update_lr(batch.update_samples)
+            if ema:
+                ema.update()
+            log_save_or_stop(run, training, batch)
 
 
-def own_wishes(run: Run, training: Training) -> tuple[bool, ...]:
-    """To stop, to save, to refresh the progress bar, and to tell of trouble with the data."""
-    is_overdue = training.saver.minutes_unsaved() > run.opt.save_minutes
-    return run.stop.is_wanted(run.comm), is_overdue, training.meter.is_stale(), run.feed.has_news
+def begin_epoch(training: Training) -> None:
+    training.timer.start()
+    training.progress_meter.begin_epoch()
+    training.bn_buffers.commit()
+    training.train_metric.commit()
 
 
-def confer(run: Run, training: Training, vote: UpdateVote, before: Snapshot) -> Due:
-    """The ranks' one vote in an update. It is read before the weights change, in case a rank has had no data."""
-    run.stop.agreed, saves, refreshes, has_news = vote.read()
-    try:
-        if has_news:
-            run.feed.share_news(run.stop.agreed)
-    except (DataError, Stopped):
-        training.statistics.go_back_to(before)
-        raise
-    return Due(saves, refreshes)
+@contextmanager
+def sync_gradients(run: Run, training: Training, ends_update: bool) -> Iterator[None]:
+    """Wrap one forward and backward pass. The last batch of an update averages the gradients over the ranks.
+
+    With that batch, the ranks also exchange their flags. A rank that failed to load its images has been running on
+    blank ones, and all ranks must learn of that before the optimizer step.
+    """
+    if ends_update:
+        training.flag_sync.start()
+    with training.ddp_model.sync_gradients(ends_update), synced_batch_norm(run.comm, run.opt.sync_bn):
+        yield
+    if ends_update and (flags := training.flag_sync.wait()).loader_errors:
+        try:
+            run.loader.sync_errors(flags.stop)
+        except (DataError, Stopped):  # Undo this update's batches, because the run is about to be saved.
+            training.bn_buffers.rollback()
+            training.train_metric.rollback()
+            raise
 
 
-def after_update(run: Run, training: Training, due: Due, clock: EpochClock, is_last: bool) -> None:
-    """Log, save or stop, on all ranks alike. Only these wait for the device."""
-    progress, saver = training.progress, training.saver
-    if is_last:
-        for statistics in saver.statistics:  # From here on, all ranks evaluate the model that is saved.
-            statistics.average(run.comm)
-    saver.writer.check()
-    clock.tick()
-    logs = progress.updates % run.opt.print_freq == 0
-    if logs or due.refresh or due.save or is_last or run.stop.agreed:
-        training.updater.check_health(training.sampler.updates_per_epoch)
-    if logs or due.refresh:
-        means = training.metric.read()
-        training.meter.refresh(means)
-    if logs:
-        training.log(utils.Step("update", progress.updates), means | {"lr": progress.lr})
-    if run.stop.agreed:
-        raise Stopped
-    if due.save:
-        saver.save([LATEST])
+def log_save_or_stop(run: Run, training: Training, batch: Batch) -> None:
+    """End an update. All ranks act alike here, and only logging and saving wait for the GPU."""
+    opt, progress, checkpointer, flags = run.opt, training.progress, training.checkpointer, training.flag_sync.flags
+    progress.position += batch.update_samples
+    progress.updates += 1
+    training.timer.tick()
+    training.bn_buffers.commit()
+    training.train_metric.commit()
+    checkpointer.writer.raise_if_failed()
+
+    ends_epoch = progress.position == len(run.data.train)
+    if ends_epoch:
+        for buffers in checkpointer.bn_buffers:  # All ranks then validate the same model that is saved.
+            buffers.average(run.comm)
+    should_log = progress.updates % opt.print_freq == 0
+    if should_log or ends_epoch or flags.refresh_progress_bar or flags.save or flags.stop:
+        training.scaler.check_divergence(updates_per_epoch=ceil_div(len(run.data.train), opt.effective_batch))
+    if should_log or flags.refresh_progress_bar:
+        means = training.train_metric.read()
+        training.progress_meter.refresh(means)
+    if should_log:
+        log_values(training, utils.Step("update", progress.updates), means | {"lr": progress.lr})
+    if flags.stop:
+        raise Stopped  # `train` catches this and saves latest.pth.
+    if flags.save:
+        checkpointer.save([LATEST])
 
 
-def validate(run: Run, model: nn.Module, precision: Precision, ema: EMA | None = None, name: str = "val") -> Validation:
-    """Score the model, and its average if there is one, on every image of a split once."""
-    split, scored = run.plan.data.splits[name], [(model.eval(), precision)]
+def validate(
+    run: Run, model: nn.Module, precision: Precision, ema: EMA | None = None, split: str = "val"
+) -> Evaluation:
+    """Evaluate the model, and its EMA if there is one, on every image of a split."""
+    model.eval()
+    images, device = run.data.splits[split], run.comm.device
+    outputs = OutputCollector(images, run.task, device)
     if ema:
-        scored.append((ema.module, Precision(over_fp32_weights(precision.name), precision.device)))
-    tables = [OutputTable(split, run.comm.device, utils.accuracy) for _ in scored]
+        ema_outputs = OutputCollector(images, run.task, device)
+        precision_for_ema = Precision(ema_precision(precision.name), device)
 
-    for batch in run.feed.validation(name, run.stop):
-        for (module, own_precision), table in zip(scored, tables, strict=True):
-            table.add(batch.indices, batch.labels, own_precision.logits(module, batch.images))
+    for batch in run.loader.eval_batches(split):
+        outputs.add(precision.infer(model, batch.images), batch.targets, batch.indices)
+        if ema:
+            ema_outputs.add(precision_for_ema.infer(ema.module, batch.images), batch.targets, batch.indices)
 
-    outputs = [table.gather(run.comm) for table in tables]
-    if not len(outputs[0].indices):
-        raise DataError(f"no image in {split.root} can be read. {run.feed.unreadable.list_file} says why.")
-    return Validation.of(split, *outputs)
+    evaluation = outputs.gather(run.comm)
+    if evaluation is None:
+        raise DataError(f"no image in {images.root} can be read. {run.run_dir / UNREADABLE} says why.")
+    return dataclasses.replace(evaluation, ema=ema_outputs.gather(run.comm) if ema else None)
 
 
-def score_best(run: Run, training: Training, name: str = "val") -> Validation | None:
-    best = training.saver.read_best()
+def validate_best(run: Run, training: Training, split: str = "val") -> Evaluation | None:
+    """Load best.pth, if there is one, and evaluate it."""
+    best = training.checkpointer.read_best()
     if best is None:
         return None
-    precision, device = run.plan.precision, run.comm.device
-    if best.precision != precision.name:  # It holds the EMA, or is from before a resume, perhaps on other hardware.
-        precision = Precision(without_emulation(best.precision, device), device)
-    model = ready_to_score(best, run.opt.arch, precision, run.plan.preprocessing.val_size)
-    return validate(run, model, precision, name=name)
+    precision, device = run.precision, run.comm.device
+    if best.precision != precision.name:  # It holds the EMA, or was saved before a resume, perhaps on other hardware.
+        precision = Precision(native_precision(best.precision, device), device)
+    model = best.build_model_on(device, run.opt.arch, Size.of(run.opt.val_image_size))
+    precision.convert(model)
+    return validate(run, model, precision, split=split)
 
 
-def log_epoch(run: Run, training: Training, pace: Pace, validation: Validation | None, val_seconds: float) -> None:
-    progress, means, paces = training.progress, training.metric.read(), run.comm.gather(pace)
+def train_epochs(run: Run, training: Training) -> Results:
+    opt, progress, checkpointer = run.opt, training.progress, training.checkpointer
+    last = best = None  # The evaluations of the latest epoch and of best.pth.
+    while progress.epoch < opt.epochs:
+        if opt.early_stop and progress.epochs_without_gain >= opt.early_stop:
+            log.info(
+                "Stopping early: %s has not improved for %d epochs.", opt.best_metric, progress.epochs_without_gain
+            )
+            break
+        train_one_epoch(run, training)
+
+        val_started, files_to_save, last = time.perf_counter(), [], None
+        if (opt.epochs - 1 - progress.epoch) % opt.val_freq == 0:
+            last = validate(run, training.model, run.precision, training.ema)
+            if last.non_finite and run.comm.is_main:
+                log.warning("This epoch's model cannot be %s: its %s", BEST, messages.divergence_message(last))
+            if progress.best_scores and progress.best_scored_on != last.fingerprint():
+                best = validate_best(run, training)  # The validation images have changed, so its metrics are stale.
+                progress.best_scores = best.metrics if best else {}
+                log.info("%s, on the validation images as they are now: %s", BEST, best or "the file is gone")
+            candidate = last.model_or_ema(opt.best_metric)
+            if progress.update_best(candidate.metrics, last.fingerprint(), opt.best_metric):
+                best, files_to_save = candidate, [BEST]
+        log_epoch(run, training, last, time.perf_counter() - val_started)
+        training.train_metric.reset()
+        progress.next_epoch()
+
+        if progress.epoch % opt.save_freq == 0:
+            files_to_save.append(opt.checkpoint_format.format(epoch=progress.epoch))
+        if last or files_to_save or run.comm.broadcast(checkpointer.minutes_since_save() > 1):
+            # latest.pth comes last, so that a run that is killed between two files repeats the end of the epoch.
+            checkpointer.save([*files_to_save, LATEST], ema_is_best=last is not None and best is last.ema)
+
+    # A resumed run may have had no epoch left, or no better one.
+    last = last or validate(run, training.model, run.precision, training.ema)
+    best = best or validate_best(run, training)
+    if (best or last).non_finite:
+        raise UserError(f"no epoch produced a usable model. The last one's {messages.divergence_message(last)}")
+    test = validate_best(run, training, "test") if run.data.test else None
+    if test:
+        log.info("%s on the test split: %s", BEST, test)
+    return Results(last, best, progress.best_epoch, test, training.csv_logger.rows)
+
+
+def log_values(training: Training, step: utils.Step, values: dict[str, float]) -> None:
+    for tracker in training.trackers:
+        tracker.log(step, values)
+
+
+def log_epoch(run: Run, training: Training, evaluation: Evaluation | None, val_seconds: float) -> None:
+    """Log one row of log.csv. A value that is added here also reaches the console, TensorBoard and the report."""
+    progress, means = training.progress, training.train_metric.read()
     values = {
         "lr": progress.lr,
         **{f"train_{name}": means.pop(name) for name in ("loss", "top1") if name in means},
         "train_time": progress.seconds,
         "images_per_s": progress.position / progress.seconds,
         "data_wait": progress.data_wait,
-        **({"rank_wait": waiting_share(paces)} if run.comm.size > 1 else {}),
-        "skipped_updates": int(training.updater.skipped_updates),
-        **means,
     }
-    if validation:
-        values |= validation.ema.named("ema") if validation.ema else {}
-        values |= validation.named("val") | {"val_time": val_seconds, "val_skipped": validation.skipped}
-    row_before = training.logger.last_row
-    training.log(utils.Step("epoch", progress.epoch), values)
-    if validation:
-        series, by_class = scores_by_class(validation.outputs, run.plan.data.classes)
-        training.log(utils.Step(series, progress.epoch), by_class)
+    if run.comm.size > 1:
+        hosts, times = zip(*run.comm.gather((run.comm.node.name, training.timer.times)), strict=True)
+        values["rank_wait"] = sum(t.waiting_for_ranks for t in times) / sum(t.total for t in times)
+    values |= {"skipped_updates": int(training.scaler.skipped_updates), **means}
+    if evaluation:
+        values |= evaluation.ema.prefixed("ema") if evaluation.ema else {}
+        values |= evaluation.prefixed("val") | {"val_time": val_seconds, "val_skipped": evaluation.skipped}
+
+    previous_row = training.csv_logger.last_row
+    log_values(training, utils.Step("epoch", progress.epoch), values)
+    if evaluation:
+        log_values(training, utils.Step(run.task.class_series, progress.epoch), evaluation.by_class())
     if run.comm.is_main:
-        advice.after_epoch(values, row_before, training.updater.scale.is_dynamic, slow_rank(paces))
+        messages.log_epoch_problems(values, previous_row, expects_skipped_updates=training.scaler.is_dynamic)
+        if run.comm.size > 1:
+            busy_seconds = [t.total - t.waiting_for_ranks for t in times]
+            messages.log_slow_rank(list(hosts), busy_seconds, [t.waiting_for_data for t in times])
 
 
-def train_epochs(run: Run, training: Training) -> Ending:
-    opt, progress, model = run.opt, training.progress, training.objective.model
-    last = best = None
-    while progress.epoch < opt.epochs:
-        if opt.early_stop and progress.epochs_without_gain >= opt.early_stop:
-            log.info("Stopping early: %d epochs brought no better score.", progress.epochs_without_gain)
-            break
-        pace = train_one_epoch(run, training)
-        started, names, last = time.perf_counter(), [], None
-        if (opt.epochs - 1 - progress.epoch) % opt.val_freq == 0:
-            last = validate(run, model, run.plan.precision, training.ema)
-            if last.non_finite and run.comm.is_main:
-                log.warning("This epoch's model cannot be %s: its %s", BEST, advice.on_divergence(last))
-            # Two scores can be compared only on the same images.
-            if progress.best_scores and progress.best_scored_on != last.scored_on:
-                best = score_best(run, training)
-                progress.best_scores = best.scores if best else {}
-                log.info("%s, on the validation images as they are now: %s", BEST, best.describe() if best else "gone")
-            if progress.note_scores(last.better(opt.best_metric).scores, last.scored_on, opt.best_metric):
-                best, names = last.better(opt.best_metric), [BEST]
-        log_epoch(run, training, pace, last, time.perf_counter() - started)
-        training.metric.reset()
-        progress.next_epoch()
-
-        if progress.epoch % opt.save_freq == 0:
-            names.append(run.folder.numbered_name(progress.epoch))
-        if last or names or run.comm.broadcast(training.saver.minutes_unsaved() > 1):
-            # latest.pth comes last: if a kill comes between the files, the epoch's end is done again.
-            training.saver.save([*names, LATEST], ema_is_best=last is not None and best is last.ema)
-
-    # After a resume, there may have been no epoch left, or no better one.
-    last = last or validate(run, model, run.plan.precision, training.ema)
-    best = best or score_best(run, training)
-    if (best or last).non_finite:
-        raise UserError(f"no epoch has given a usable model. The last one's {advice.on_divergence(last)}")
-    test = score_best(run, training, "test") if run.plan.data.test else None
-    if test:
-        log.info("%s on the test split: %s", BEST, test.describe())
-    return Ending(last, best, progress.best_epoch, test, training.logger.rows)
+# Setting up a run. `args` is the options as parsed, and `opt` has every default resolved. `initial` is the files that
+# the run starts from: pretrained weights, a checkpoint to resume, a teacher. `stack` closes whatever a run opens.
 
 
-# Building a run
-
-
-def model_sizes(opt: Options) -> list[Size]:
+def training_sizes(opt: Options) -> list[Size]:
     """The smallest and the largest image size of training."""
     return [global_utils.training_size(opt, 0), Size.of(opt.input_image_size)]
 
 
-def starting_model(plan: Plan, start: Start) -> Built:
-    opt = plan.opt
-    settings.seed_everything(plan.assignment.seed, plan.comm.device)
-    sizes = [*model_sizes(opt), plan.preprocessing.val_size]
-    return build_model(plan.architecture, opt, start.weights, sizes, plan.comm, plan.settled())
+def create_model(opt: Options, initial: InitialFiles, comm: ProcessGroup) -> tuple[nn.Module, bool]:
+    """Return the model on its device, and whether its head is newly initialised and not from the initial weights."""
+    settings.seed_everything(opt.run_seed, comm.device)
+    sizes = [*training_sizes(opt), Size.of(opt.val_image_size)]
+    return build_model(opt.to_dataclass(Architecture), opt, initial.weights, sizes, comm, vars(opt))
 
 
-def build_objective(plan: Plan, start: Start, model: nn.Module) -> Objective:
-    opt, device = plan.opt, plan.comm.device
-    frozen_norms = freeze(model, opt.num_classes, opt.freeze)
-    distillation = None
-    if global_utils.has_teacher(opt):
-        teacher = Teacher(opt.to_dataclass(TeacherFlags), start.teacher, plan.describe(), model_sizes(opt), device)
-        distillation = Distillation(model, teacher, opt.to_dataclass(DistillationFlags))
-        plan.precision.convert(teacher.model)
-    label_loss = utils.build_label_loss(opt, plan.data.train.counts(), len(plan.data.train))
-    return Objective(model, label_loss, distillation, frozen_norms).to(device)
+def create_run(opt: Options, data: DataSplits, comm: ProcessGroup, stop: StopSignal, stack: ExitStack) -> Run:
+    """Start the loader's workers. The options must be final."""
+    messages.log_setup(opt, data, comm)
+    run_dir, loaded_size = opt.to_dataclass(RunDir), global_utils.largest_loaded_size(opt)
+    loader = stack.enter_context(closing(DataLoader(opt, data.splits, loaded_size, comm, stop, run_dir / UNREADABLE)))
+    return Run(opt, data, get_task(vars(opt)), loader, Precision(opt.precision, comm.device), comm, run_dir)
 
 
-def build_updater(plan: Plan, objective: Objective, masters: dict[Tensor, Tensor]) -> Updater:
-    opt = plan.opt
-    scales = lr_scales(objective.model, opt.num_classes, opt.layer_decay, opt.head_lr_scale)
+def create_optimizer(opt: Options, modules: TrainedModules, masters: dict[Tensor, Tensor]) -> torch.optim.Optimizer:
+    scales = lr_scales(modules.model, opt.num_classes, opt.layer_decay, opt.head_lr_scale)
 
     def lr_scale(name: str) -> float:
         return scales.get(name.removeprefix("model."), 1)
 
-    undecayed = named_as_undecayed(objective) if plan.first_format > 1 else set()
-    optimizer = get_optimizer(objective, opt.to_dataclass(OptimizerFlags), masters, lr_scale, undecayed)
-    scale = LossScale(opt.apex_loss_scale, plan.precision)
-    return Updater(objective, optimizer, masters, scale, opt.grad_clip, opt.grad_clip_mode)
+    return get_optimizer(modules, opt, masters, lr_scale)
 
 
-def open_run(plan: Plan, stop: StopSignal, held: ExitStack) -> Run:
-    """Start the loader's workers, once the plan is final. `held` closes what a run opens."""
-    summary.log_setting(plan)
-    feed = held.enter_context(open_feed(plan, global_utils.largest_loaded_size(plan.opt)))
-    feed.give_up_waiting(stop, plan.opt.dist_timeout)
-    return Run(plan.opt, plan, plan.comm, plan.folder, feed, stop)
+def create_mixup(opt: Options) -> Mixup:
+    return Mixup(opt.mixup_alpha if opt.mixup else 0, opt.cutmix_alpha if opt.cutmix else 0, opt.num_classes)
 
 
-def build_training(plan: Plan, start: Start, stop: StopSignal, held: ExitStack) -> tuple[Run, Training]:
-    built = starting_model(plan, start)
-    plan, model = fit_layers(plan, start, built), built.model
-    opt, comm, precision, folder = plan.opt, plan.comm, plan.precision, plan.folder
-    if opt.zero_head and not start.resumes:
-        zero_head(model, opt.num_classes, plan.data.tag_shares)
+def set_up_training(args: Options, comm: ProcessGroup, stop: StopSignal, stack: ExitStack) -> tuple[Run, Training]:
+    initial = read_initial_files(args, comm)
+    opt, data = resolve_options(args, initial, comm)
+    task, precision = get_task(vars(opt)), Precision(opt.precision, comm.device)
+    starts_fine_tuning = opt.recipe == "finetune" and not initial.resumed
+
+    # The model, its EMA and the teacher.
+    model, has_new_head = create_model(opt, initial, comm)
+    if starts_fine_tuning:
+        opt = recipes.apply_layer_defaults(opt, model, has_new_head)
+    if opt.zero_head and not initial.resumed:
+        zero_head(model, opt.num_classes, task.class_priors(data.train))
     ema = EMA(model, opt.ema_decay) if opt.ema else None
-    objective = build_objective(plan, start, model)
-    masters = precision.convert(objective)
-    size = plan.preprocessing.size
-    rehearsal = Rehearsal(
-        objective, precision, global_utils.largest_loaded_size(opt), size, opt.num_classes if opt.multi_label else 0
-    )
+    frozen_norms = freeze(model, opt.num_classes, opt.freeze)
+    teacher = distillation = None
+    if global_utils.has_teacher(opt):
+        teacher = Teacher(opt, initial.teacher, checkpoint_metadata(opt, data), training_sizes(opt), comm.device)
+        distillation = ProjectedFeatures(model, teacher, opt) if opt.teacher_feature_weight else None
+        precision.convert(teacher)
+    modules = TrainedModules(model, distillation, frozen_norms).to(comm.device)
+    masters = precision.convert(modules)  # With --apex_opt_level O2, the fp32 copies of the fp16 parameters.
+
+    # The last options to be resolved are those that depend on the model.
+    loaded_size = global_utils.largest_loaded_size(opt)
+    dry_run = DryRun(modules, teacher, precision, comm, loaded_size, Size.of(opt.input_image_size))
     if opt.auto_batch_size:
-        plan = fit_batch(plan, start.resumed, rehearsal.largest_batch, global_utils.smart_round)
-    plan = fit_rates(plan, start, built)
-    opt = plan.opt  # From here on, the plan is final.
-    if start.other_fold and not start.resumes:
-        check_same_choices(start.other_fold, plan.settled())
-    replica = rehearsal.replicate(comm, opt.fp16_allreduce)
-    updater = build_updater(plan, objective, masters)
-    scheduler = global_utils.build_scheduler(opt, len(plan.data.train), comm.size)
-    run = open_run(plan, stop, held)
+        opt = resolve_auto_batch_size(opt, initial.resumed, dry_run)
+    if starts_fine_tuning:
+        opt = recipes.apply_lr_defaults(opt, model, has_new_head)
+    if initial.other_fold and not initial.resumed:
+        folds.check_fold_defaults(opt, initial.other_fold)
 
+    # The optimizer, the learning-rate schedule and the data loader.
+    ddp_model = dry_run.wrap_model(opt.fp16_allreduce)
+    optimizer = create_optimizer(opt, modules, masters)
+    bn_buffers = BatchNormBuffers(modules)
+    scaler = GradScaler(opt.apex_loss_scale, precision, modules, masters, bn_buffers)
+    lr_scheduler = global_utils.build_scheduler(opt, len(data.train), comm.size)
+    run = create_run(opt, data, comm, stop, stack)
+
+    # Logging.
     progress = Progress(opt.start_epoch)
-    metric = utils.Metric("loss", comm)
-    meter = utils.ProgressMeter(progress, opt.epochs, len(plan.data.train), opt.num_classes)
-    logger = utils.Logger(folder / HISTORY if comm.is_main else None)
-    curves = utils.TBLog(folder / CURVES if comm.is_main else None)
-    trackers: list[utils.Tracker] = [meter, logger, curves] if comm.is_main else []
+    train_metric = utils.Metric("loss", comm)
+    progress_meter = utils.ProgressMeter(progress, opt, task)
+    csv_logger = utils.Logger(run.run_dir / LOG_CSV if comm.is_main else None)
+    tensorboard = utils.TBLog(run.run_dir / TENSORBOARD if comm.is_main else None)
+    trackers: list[utils.Tracker] = [progress_meter, csv_logger, tensorboard] if comm.is_main else []
 
-    statistics = [Statistics(objective), Statistics(ema.module)] if ema else [Statistics(objective)]
-    parts: Parts = {"objective": AroundTheModel(objective), "updater": updater, "ema": ema, "scheduler": scheduler}
-    parts |= {"metric": metric, "logger": logger, "curves": curves, "unreadable": run.feed.unreadable}
-    saver = Saver(plan.describe(), model, progress, parts, statistics, folder, comm, utils.save_checkpoint)
-    held.callback(saver.writer.close)
-    if start.resumed:
-        saver.restore(start.resumed, start.best)
-    else:  # An earlier start may have logged without ever saving.
-        logger.clear()
-        curves.clear()
+    # Checkpoints. Anything with state_dict and load_state_dict can be added here. The keys are part of the format.
+    components: dict[str, Stateful] = {
+        "objective": ExtraParameters(modules),
+        "updater": OptimizerState(optimizer, scaler),
+        **({"ema": ema} if ema else {}),
+        "scheduler": lr_scheduler,
+        "metric": train_metric,
+        "logger": csv_logger,
+        "curves": tensorboard,
+        "unreadable": run.loader.unreadable,
+    }
+    all_buffers = [bn_buffers, BatchNormBuffers(ema.module)] if ema else [bn_buffers]
+    metadata = checkpoint_metadata(opt, data)
+    checkpointer = Checkpointer(metadata, model, progress, components, all_buffers, run.run_dir, comm)
+    stack.callback(checkpointer.writer.close)
+    if initial.resumed:
+        checkpointer.restore(initial.resumed, initial.best)
+    else:  # An earlier attempt may have logged without ever saving.
+        csv_logger.clear()
+        tensorboard.clear()
     if opt.wandb and comm.is_main:
-        trackers.append(held.enter_context(closing(WandbLog(opt.wandb, folder.path, saver.run_id, plan.settled()))))
+        trackers.append(stack.enter_context(closing(utils.WandbLog(opt, checkpointer.run_id))))
+
+    def local_flags() -> ControlFlags:
+        return ControlFlags(
+            stop=stop.is_requested(comm),
+            loader_errors=run.loader.has_errors,
+            save=checkpointer.minutes_since_save() > opt.save_minutes,
+            refresh_progress_bar=progress_meter.is_stale(),
+        )
+
+    mixup = create_mixup(opt)
+    messages.log_training_setup(opt, model, teacher.describe() if teacher else None, comm)
+    stack.enter_context(maybe_compile(opt, modules, teacher, mixup, run.loader))
     return run, Training(
-        objective=objective,
-        replica=replica,
-        updater=updater,
+        model=model,
+        ddp_model=ddp_model,
+        teacher=teacher,
+        mixup=mixup,
+        criterion=task.build_criterion(opt, data.train).to(comm.device),
+        optimizer=optimizer,
+        scaler=scaler,
+        lr_scheduler=lr_scheduler,
         ema=ema,
-        statistics=statistics[0],
-        sampler=build_sampler(plan),
-        scheduler=scheduler,
+        bn_buffers=bn_buffers,
         progress=progress,
-        metric=metric,
-        meter=meter,
-        logger=logger,
+        timer=EpochTimer(progress, run.loader),
+        flag_sync=UpdateFlagSync(comm, local_flags),
+        train_metric=train_metric,
+        progress_meter=progress_meter,
+        csv_logger=csv_logger,
         trackers=trackers,
-        saver=saver,
+        checkpointer=checkpointer,
     )
 
 
-# The three kinds of run
+# The three kinds of run. Each returns the content of result.json.
 
 
-def train(assignment: Assignment, comm: ProcessGroup, stop: StopSignal, held: ExitStack) -> Result:
-    folder, asked = assignment.folder, vars(assignment.asked)
-    done = comm.on_main(lambda: global_utils.load_pyobj(folder / DONE) if (folder / DONE).exists() else None)
-    if done and (result := earlier_result(done, asked, assignment.asked.given, folder)):
+def train(args: Options, comm: ProcessGroup, stop: StopSignal, stack: ExitStack) -> dict[str, Any]:
+    run_dir = args.to_dataclass(RunDir)
+    if result := comm.on_main(lambda: resume.finished_result(run_dir, args)):
         return result
-    comm.on_main(lambda: begin_fold(folder, asked, global_utils.load_pyobj))
-    start = read_start(assignment.asked, comm)
-    run, training = build_training(make_plan(assignment, start, comm), start, stop, held)
-    del start  # It holds a whole checkpoint.
-    opt, plan, progress = run.opt, run.plan, training.progress
+    comm.on_main(lambda: folds.check_fold_flags(args, run_dir))
+    run, training = set_up_training(args, comm, stop, stack)
+    opt, progress, checkpointer = run.opt, training.progress, training.checkpointer
     if comm.is_main:
-        (folder / DONE).unlink(missing_ok=True)
-        plan.write_options()
-        held.enter_context(writing_split_files(folder, plan.data, opt.data_dir))
-    summary.log_training(plan, training.objective)
+        (run_dir / DONE).unlink(missing_ok=True)
+        write_options(opt, run_dir)
+        stack.enter_context(report.write_split_files_in_background(run_dir, run.data, opt.data_dir))
 
-    held.enter_context(
-        tuned_kernels(opt.to_dataclass(KernelFlags), training.objective, run.feed, training.sampler, comm)
-    )
+    torch.backends.cudnn.benchmark = not opt.deterministic
+    stack.enter_context(settings.keeping_freed_memory(comm.device))
     stop.has_work_to_save = True
     try:
-        with training.meter.running(may_show_bar=stop.world.is_main):
-            ending = train_epochs(run, training)
-    except (Stopped, DataError):
+        with training.progress_meter.running(may_show_bar=stop.world.is_main):
+            results = train_epochs(run, training)
+    except (Stopped, DataError):  # All ranks raise these together, so the run can be saved.
         if progress.updates:
-            training.saver.save_now()
-        if progress.updates and comm.is_main:
-            advice.after_stop(progress.place, assignment.top_dir, opt.auto_resume)
+            checkpointer.save([LATEST])
+            checkpointer.writer.wait()
+            if comm.is_main:
+                messages.log_stopped(opt, str(progress))
         raise
 
     if comm.is_main:
-        training.saver.writer.wait()
-        write_results(folder, ending, plan.settled(), opt.given)
-        chosen, draw = plan.chosen_values(), plan.data.history.draw
-        global_utils.save_pyobj(folder / DONE, done_record(ending.result(), progress.epoch, asked, chosen, draw))
-        advice.after_training(folder, opt.arch, ending.shown, opt.best_metric, progress.best_epoch)
-    return ending.result()
+        checkpointer.writer.wait()
+        report.write_results(run_dir, results, opt, run.data)
+        if opt.num_cv_folds:
+            folds.write_fold_predictions(run_dir, results.last, opt)
+        resume.write_done_record(run_dir, results.to_dict(), progress.epoch, args, opt, run.data.history)
+        messages.log_finished(opt, run_dir, results)
+    return results.to_dict()
 
 
-def evaluate(assignment: Assignment, comm: ProcessGroup, stop: StopSignal, held: ExitStack) -> Result:
-    start = read_start(assignment.asked, comm)
-    plan = make_plan(assignment, start, comm)
-    comm.on_main(lambda: check_nothing_is_lost(plan.opt))  # It may have inherited its tables from the checkpoint.
-    model = starting_model(plan, start).model
-    plan.precision.convert(model)
-    run = open_run(plan, stop, held)
-    held.enter_context(settings.keeping_freed_memory(comm.device))
-    validation = validate(run, model, plan.precision)
-    test = validate(run, model, plan.precision, name="test") if plan.data.test else None
-    ending = Ending(validation, test=test, is_on_training_images=plan.data.evaluates_training_images)
-    log.info("%s", validation.describe())
+def evaluate(args: Options, comm: ProcessGroup, stop: StopSignal, stack: ExitStack) -> dict[str, Any]:
+    """--evaluate_only"""
+    initial = read_initial_files(args, comm)
+    opt, data = resolve_options(args, initial, comm)
+    comm.on_main(lambda: check_nothing_is_overwritten(opt))  # It may have inherited input files from the checkpoint.
+    model, _ = create_model(opt, initial, comm)
+    run = create_run(opt, data, comm, stop, stack)
+    run.precision.convert(model)
+    stack.enter_context(settings.keeping_freed_memory(comm.device))
+
+    evaluation = validate(run, model, run.precision)
+    test = validate(run, model, run.precision, split="test") if data.test else None
+    results = Results(evaluation, test=test, is_on_training_images=data.evaluates_training_images)
+    log.info("%s", evaluation)
     if test:
-        log.info("On the test split: %s", test.describe())
-    if plan.data.evaluates_training_images:
-        log.info("These are the training images. The weights have seen them, so this says nothing about new ones.")
+        log.info("On the test split: %s", test)
+    if results.is_on_training_images:
+        log.info("These are the training images. The model has seen them, so this says nothing about new images.")
     if comm.is_main:
-        write_results(plan.folder, ending, plan.settled(), plan.opt.given)
-        plan.write_options()
-        write_split_files(plan.folder, plan.data, plan.opt.data_dir)
-    return ending.result()
+        report.write_results(run.run_dir, results, opt, data)
+        write_options(opt, run.run_dir)
+        report.write_split_files(run.run_dir, data, opt.data_dir)
+    return results.to_dict()
 
 
-def time_loader(assignment: Assignment, comm: ProcessGroup, stop: StopSignal, held: ExitStack) -> Result:
-    plan = make_plan(assignment, Start(teacher=read_teacher(assignment.asked)), comm)
-    opt, feed, sampler = plan.opt, open_run(plan, stop, held).feed, build_sampler(plan)
+def time_loader(args: Options, comm: ProcessGroup, stop: StopSignal, stack: ExitStack) -> dict[str, Any]:
+    """--dataloader_testing"""
+    opt, data = resolve_options(args, InitialFiles(teacher=read_teacher(args)), comm)
+    run = create_run(opt, data, comm, stop, stack)
     for epoch in range(opt.start_epoch, opt.epochs):
         size = global_utils.loaded_size(opt, global_utils.training_size(opt, epoch))
         if epoch == opt.start_epoch:
-            feed.save_first_batch(sampler.updates(epoch), size, epoch, plan.folder / BATCH_PICTURE)
-        rate = feed.rate(sampler.updates(epoch), size, epoch)
-        log.info("epoch %d: the loader made %s images/s", epoch + 1, f"{rate:,.0f}")
+            batch = next(run.loader.train_batches(epoch, 0, size))
+            images, _ = create_mixup(opt)(batch.images, batch.targets, batch.rng)
+            run.loader.save_preview(images, run.run_dir / BATCH_PREVIEW)
+        log.info(
+            "epoch %d: the loader made %s images/s", epoch + 1, f"{run.loader.measure_throughput(epoch, size):,.0f}"
+        )
     return {}
 
 
-def run_in_folder(assignment: Assignment, comm: ProcessGroup, stop: StopSignal) -> Result:
-    opt, folder = assignment.asked, assignment.folder
-    kind = evaluate if opt.evaluate_only else time_loader if opt.dataloader_testing else train
-    with ExitStack() as held:
-        comm.on_main(lambda: held.enter_context(folder.claimed()))
-        global_utils.create_logging(folder / LOG if comm.is_main else None, stop.world.rank)
-        for note in opt.notes:
+def run_one(args: Options, comm: ProcessGroup, stop: StopSignal) -> dict[str, Any]:
+    """Lock the run's folder, open its log, and carry the run out."""
+    run_dir = args.to_dataclass(RunDir)
+    procedure = evaluate if args.evaluate_only else time_loader if args.dataloader_testing else train
+    with ExitStack() as stack:
+        comm.on_main(lambda: stack.enter_context(run_dir.lock()))
+        global_utils.create_logging(run_dir / LOG if comm.is_main else None, stop.world.rank)
+        for note in args.notes:
             log.info("%s", note)
         try:
-            with explaining_out_of_memory("Lower --batch_size, or add --auto_batch_size to train it in parts."):
-                return kind(assignment, comm, stop, held)
+            with explaining_out_of_memory("Lower --batch_size, or add --auto_batch_size to accumulate gradients."):
+                return procedure(args, comm, stop, stack)
         except (UserError, RuntimeError, OSError) as error:
-            log.debug("error: %s", error)  # For train.log; the console gets it on the way out.
+            log.debug("error: %s", error)  # This is for train.log. `run_command` prints it to the console.
             raise
 
 
-def run_all(opt: Options, owns_process: bool = True) -> Result:
-    """All that the flags ask for. Returns what result.json holds. `imtrain.train()` does not own the process."""
-    if opt.deterministic:
+def run_all(args: Options, owns_process: bool = True) -> dict[str, Any]:
+    """Carry out the command's run, or each of its folds. `imtrain.train()` calls this without owning the process."""
+    if args.deterministic:
         settings.use_deterministic_kernels()
-    result: Result = {}
-    with StopSignal(owns_process) as stop, init_distributed(opt, owns_process) as world:
+    result: dict[str, Any] = {}
+    with StopSignal(owns_process) as stop, init_distributed(args, owns_process) as world:
         stop.listen(world)
         global_utils.create_logging(rank=world.rank)
-        comm = ProcessGroup(world.node) if opt.independent_training else world
-        top_dir = opt.save_dir or world.on_main(new_run_dir)
-        assignments = assign_runs(opt, top_dir, world, comm)
-        with stop.leaving_together(comm):
-            for assignment in assignments:
-                result = run_in_folder(assignment, comm, stop)
-        if trains_all_folds(opt):
-            global_utils.create_logging(rank=world.rank)  # The last fold's train.log is complete.
-            result = world.on_main(lambda: summarise_folds(top_dir, opt.num_cv_folds, global_utils.load_pyobj))
+        comm = ProcessGroup(world.node) if args.independent_training else world
+        top_dir = args.save_dir or world.on_main(new_run_dir)
+        runs = list_runs(args, top_dir, world, comm)
+        with stop.exit_together(comm):
+            for run_args in runs:
+                result = run_one(run_args, comm, stop)
+        if trains_all_folds(args):
+            global_utils.create_logging(rank=world.rank)  # This closes the last fold's train.log.
+            result = world.on_main(lambda: folds.summarize_folds(Path(top_dir), args.num_cv_folds))
     return strict_json(result)
 
 

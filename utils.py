@@ -1,4 +1,4 @@
-"""What a run measures and writes down: metrics, meters, losses, logs and checkpoint files."""
+"""Metrics, meters and loggers, and the classic names of the losses and of `save_checkpoint`."""
 
 import contextlib
 import csv
@@ -18,45 +18,79 @@ import torch
 import torch.nn.functional as F
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 from imtrain.config.options import Options
 from imtrain.distributed.comm import ProcessGroup
-from imtrain.results.columns import added_names, history_line, history_rows, history_table
-from imtrain.results.scores import describe_scores, describe_skipped
-from imtrain.system.files import append_bytes, atomic_write, write_text, writing_to
-from imtrain.training.progress import Progress
+from imtrain.losses import LabelSmoothLoss as LabelSmoothLoss
+from imtrain.metrics import accuracy as accuracy
+from imtrain.metrics import format_log, format_log_row, is_builtin_column, parse_log
+from imtrain.results.checkpoint import save_checkpoint as save_checkpoint
+from imtrain.results.evaluation import format_skipped
+from imtrain.system.errors import UserError, first_line
+from imtrain.system.files import append_bytes, write_text, writing_to
+from imtrain.tasks import Task
+from imtrain.training.state import Progress
 
 log = logging.getLogger("imtrain")
 
 
-# Measuring
+def sum_loss_terms(losses: Mapping[str, Tensor], weights: Mapping[str, float], batch_size: int) -> Tensor:
+    """Return the weighted sum of the terms for each image. A term has one value per image, or one for the batch."""
+    terms = []
+    for name, value in losses.items():
+        if is_builtin_column(name):
+            raise UserError(f"log.csv already has a column called {name!r}. Give the loss term another name.")
+        if value.shape not in ((), (1,), (batch_size,)):
+            raise UserError(
+                f"the loss term {name!r} has the shape {tuple(value.shape)}. "
+                f"Reduce it to one value for each of the {batch_size} images, or to one for the batch."
+            )
+        weight = weights.get(name, 1)
+        terms.append(value.float() if weight == 1 else weight * value.float())
+    return sum(terms[1:], terms[0]).expand(batch_size)
 
 
 class Metric:
-    """Sample-weighted means by name, over all ranks. The sums stay on the device. All ranks must read together."""
+    """Running means by name, weighted by sample and taken over all ranks.
+
+    The sums stay on the device until they are read, which all ranks must do together.
+    """
 
     def __init__(self, names: str | Sequence[str] = (), comm: ProcessGroup | None = None) -> None:
         self.names = [names] if isinstance(names, str) else list(names)
         self.comm = comm or ProcessGroup()
+        self.reset()
+        self.commit()
+
+    def reset(self) -> None:
         self.sums = torch.zeros(len(self.names), dtype=torch.float64, device=self.comm.device)
         self.count = self.sums.new_zeros(())
 
     def update(self, means: Mapping[str, Tensor] | Tensor | float, count: Tensor | int = 1) -> None:
-        """Add the means of `count` samples: by name, or in the order of `names`. A count of 0 adds not even a NaN."""
+        """Add the means of `count` samples, by name or in the order of `names`. A count of 0 ignores even a NaN."""
         if isinstance(means, Mapping):
-            self._add_names(means)
-            # A loss term that a batch lacks has added nothing to its loss.
+            if new_names := [name for name in means if name not in self.names]:
+                self.names, self.sums = self.names + new_names, F.pad(self.sums, (0, len(new_names)))
+            # A loss term that is missing from a batch counts as zero.
             means = torch.stack([means[name] if name in means else self.count * 0 for name in self.names])
         count = torch.as_tensor(count)
-        self.sums.add_(torch.where(count > 0, torch.as_tensor(means).detach().double() * count, 0))
-        self.count.add_(count)
+        self.sums = self.sums + torch.where(count > 0, torch.as_tensor(means).detach().double() * count, 0)
+        self.count = self.count + count
 
-    def _add_names(self, names: Mapping[str, Any]) -> None:
-        if new := [name for name in names if name not in self.names]:
-            self.names += new
-            self.sums = F.pad(self.sums, (0, len(new)))
+    @torch.no_grad()
+    def update_per_image(self, values: Mapping[str, Tensor], count: int) -> None:
+        """Add the values of a batch's first `count` images, unless the first name's mean is not finite."""
+        means = torch.stack(torch.broadcast_tensors(*values.values()))[:, :count].mean(1).unbind()
+        self.update(dict(zip(values, means, strict=True)), count * means[0].isfinite())
+
+    def commit(self) -> None:
+        """Remember the current sums, for a later rollback."""
+        self.committed = self.names, self.sums, self.count
+
+    def rollback(self) -> None:
+        self.names, self.sums, self.count = self.committed
 
     def read(self) -> dict[str, float]:
         totals = self.state_dict()
@@ -65,22 +99,19 @@ class Metric:
 
     @property
     def avg(self) -> float:
-        """The first name's mean."""
+        """The mean of the first name."""
         return self.read()[self.names[0]]
 
-    def reset(self) -> None:
-        self.sums.zero_()
-        self.count.zero_()
-
     def state_dict(self) -> dict[str, float]:
-        """The sums of all ranks, and their count."""
+        """Return the sums and the count, added up over all ranks."""
+        local = dict(zip(self.names, self.sums.tolist(), strict=True), count=self.count.item())
         totals: Counter[str] = Counter()
-        for own in self.comm.gather(dict(zip(self.names, self.sums.tolist(), strict=True), count=self.count.item())):
-            totals.update(own)
+        for of_one_rank in self.comm.gather(local):
+            totals.update(of_one_rank)
         return dict(totals)
 
     def load_state_dict(self, state: dict[str, float]) -> None:
-        """Rank 0 takes the sums of all, so the number of ranks may change."""
+        """Rank 0 takes over the sums of all ranks, so the number of ranks may change."""
         self.reset()
         if self.comm.is_main and state["count"]:
             self.names = [name for name in state if name != "count"]
@@ -111,146 +142,41 @@ class AverageMeter:
             return np.divide(self.sum, self.count)
 
 
-def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,), per_image: bool = False) -> list[Tensor]:
-    """Top-k accuracy in per cent, with k capped by the class count. Of equal scores, the lower class comes first."""
-    own = output.gather(1, target[:, None])
-    is_lower_class = torch.arange(output.shape[1], device=output.device) < target[:, None]
-    # Ties are common in bf16, and `topk` breaks them in another way than `argmax`.
-    ahead = torch.where(is_lower_class, output >= own, output > own).sum(1)
-    is_finite = output.isfinite().all(1)  # A diverged model is never right.
-    hits = [((ahead < k) & is_finite).double() for k in topk]
-    return [100 * (hit if per_image else hit.mean()) for hit in hits]
-
-
-# Losses on the labels
-
-
-class LabelSmoothLoss(nn.Module):
-    """Cross entropy for class numbers or rows of probabilities. The true class keeps 1 - eps; the others share eps."""
-
-    def __init__(self, smoothing: float = 0.0, reduction: str = "mean") -> None:
-        super().__init__()
-        if reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction is mean, sum or none, not {reduction!r}")
-        self.smoothing, self.reduction = smoothing, reduction
-
-    def smoothed(self, logits: Tensor, target: Tensor) -> Tensor:
-        """The targets as rows of probabilities."""
-        rows = target if target.ndim == 2 else torch.zeros_like(logits).scatter_(1, target[:, None], 1.0)
-        if not self.smoothing:
-            return rows
-        other = self.smoothing / (logits.shape[1] - 1)
-        return rows * (1 - self.smoothing - other) + other
-
-    def per_image(self, logits: Tensor, target: Tensor) -> Tensor:
-        return F.cross_entropy(logits, self.smoothed(logits, target) if self.smoothing else target, reduction="none")
-
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        losses = self.per_image(logits, target)
-        if self.reduction == "none":
-            return losses
-        return losses.mean() if self.reduction == "mean" else losses.sum()
-
-
-class BinaryLoss(LabelSmoothLoss):
-    """Binary cross entropy on the same targets, averaged over the classes."""
-
-    def __init__(self, smoothing: float = 0.0, reduction: str = "mean", threshold: float | None = None) -> None:
-        super().__init__(smoothing, reduction)
-        self.threshold = threshold
-
-    def per_image(self, logits: Tensor, target: Tensor) -> Tensor:
-        rows = self.smoothed(logits, target)
-        if self.threshold is not None:
-            rows = (rows > self.threshold).to(logits.dtype)
-        return F.binary_cross_entropy_with_logits(logits, rows, reduction="none").mean(1)
-
-
-class ClassWeighted(nn.Module):
-    """Weighs each image's loss so that all classes count equally. Over an epoch, the weights have a mean of 1."""
-
-    weights: Tensor
-
-    def __init__(self, loss: nn.Module, counts: np.ndarray) -> None:
-        super().__init__()
-        self.loss = loss
-        weights = counts.sum() / (np.count_nonzero(counts) * np.maximum(1, counts))
-        self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32), persistent=False)
-
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        weights = (target * self.weights).sum(1) if target.ndim == 2 else self.weights[target]
-        return weights * self.loss(logits, target)
-
-
-class TagLoss(nn.Module):
-    """For --multi_label: each class is a choice between two. Binary cross entropy, averaged over the classes."""
-
-    weights: Tensor
-
-    def __init__(self, smoothing: float, threshold: float | None, shares: np.ndarray) -> None:
-        """A class that this share of the images has counts as much where it is present as where it is absent."""
-        super().__init__()
-        self.smoothing, self.threshold = smoothing, threshold
-        sides = np.stack([1 - shares, shares])
-        weights = np.divide(0.5, sides, out=np.ones_like(sides), where=sides > 0)
-        self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32), persistent=False)
-
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        rows = target * (1 - 2 * self.smoothing) + self.smoothing
-        if self.threshold is not None:
-            rows = (rows > self.threshold).to(logits.dtype)
-        if_absent, if_present = self.weights.to(target.dtype)
-        weights = if_absent.lerp(if_present, target)
-        return F.binary_cross_entropy_with_logits(logits, rows, weights, reduction="none").mean(1)
-
-
-def build_label_loss(opt: Options, class_counts: np.ndarray, images: int) -> nn.Module:
-    """From logits and targets to a loss for each image."""
-    smoothing = opt.label_smoothing_eps if opt.label_smoothing else 0
-    if opt.multi_label:
-        shares = class_counts / images if opt.class_weights else np.full(len(class_counts), 0.5)
-        return TagLoss(smoothing, opt.bce_target_thresh, shares)
-    loss = BinaryLoss(smoothing, "none", opt.bce_target_thresh) if opt.bce_loss else LabelSmoothLoss(smoothing, "none")
-    return ClassWeighted(loss, class_counts) if opt.class_weights else loss
-
-
-# Writing down
-
-
 class Step(NamedTuple):
     series: str
-    """`update` for the epoch's running means, `epoch` for its end, and `class_top1` or `class_ap` by class."""
+    """`update` for the epoch's running means, `epoch` for its end, and `class_top1` or `class_ap` for each class."""
     number: int
-    """Of the update, or else of the epoch."""
+    """The number of the update in the series `update`, and otherwise of the epoch."""
 
 
 class Tracker(Protocol):
-    """A receiver of all that a run logs. It is called on rank 0."""
+    """Receives everything that a run logs, on rank 0."""
 
     def log(self, step: Step, values: dict[str, float]) -> None: ...
 
 
 class ProgressMeter:
-    """The log's lines, and in a terminal one bar for the whole run, which takes the place of the updates' lines."""
+    """Writes the progress lines of the log. In a terminal, one progress bar replaces the lines for updates."""
 
     REFRESH_SECONDS = 0.5
 
-    def __init__(self, progress: Progress, epochs: int, epoch_size: int, classes: int) -> None:
-        self.epochs, self.classes = epochs, classes
-        self.progress, self.epoch_size, self.total = progress, epoch_size, epochs * epoch_size
-        self.rate = AverageMeter("img/s")
+    def __init__(self, progress: Progress, opt: Options, task: Task) -> None:
+        self.progress, self.task, self.num_classes = progress, task, opt.num_classes
+        self.epochs, self.epoch_size = opt.epochs, opt.images["train"]
+        self.total = self.epochs * self.epoch_size
+        self.throughput = AverageMeter("img/s")
         self.bar = tqdm(disable=True)
-        self.figures = ""
+        self.status = ""
         self._start_clocks()
 
     @property
     def done(self) -> int:
-        """The images of the whole run so far."""
+        """The number of images that the whole run has trained on so far."""
         return self.progress.epoch * self.epoch_size + self.progress.position
 
     @property
     def epoch(self) -> str:
-        """As people count. The files count from 0."""
+        """The log counts epochs from 1, and the files count them from 0."""
         return f"epoch {self.progress.epoch + 1}/{self.epochs}"
 
     def _start_clocks(self) -> None:
@@ -267,7 +193,7 @@ class ProgressMeter:
             yield
 
     def begin_epoch(self) -> None:
-        """This leaves the time of validation out of the rate."""
+        """Restart the clock, so that validation does not lower the throughput."""
         self.refreshed_at, self.done_at_refresh = time.perf_counter(), self.done
 
     def is_stale(self) -> bool:
@@ -276,63 +202,63 @@ class ProgressMeter:
     def refresh(self, means: dict[str, float]) -> None:
         now = time.perf_counter()
         seconds = now - self.refreshed_at
-        self.rate.update((self.done - self.done_at_refresh) / seconds, seconds)
+        self.throughput.update((self.done - self.done_at_refresh) / seconds, seconds)
         self.refreshed_at, self.done_at_refresh = now, self.done
         seconds_per_image = (now - self.started_at) / max(1, self.done - self.done_at_start)
         left = tqdm.format_interval((self.total - self.done) * seconds_per_image)
         top1 = f"  top1 {means['top1']:.1f}" if "top1" in means else ""
-        self.figures = f"loss {means['loss']:.3f}{top1}  {self.rate.val:,.0f} img/s  {left} left"
+        self.status = f"loss {means['loss']:.3f}{top1}  {self.throughput.val:,.0f} img/s  {left} left"
         self.bar.n = self.done
-        self.bar.set_description_str(f"{self.epoch}  {self.figures}")
+        self.bar.set_description_str(f"{self.epoch}  {self.status}")
 
     def log(self, step: Step, values: dict[str, float]) -> None:
         progress = self.progress
-        added = "".join(f"  {name} {values[name]:.4g}" for name in added_names(values))
+        added = "".join(f"  {name} {values[name]:.4g}" for name in values if not is_builtin_column(name))
         if step.series == "update":
-            place = f"{self.epoch} [{progress.position}/{self.epoch_size}]"
-            line = f"{place}  lr {values['lr']:.3g}{added}  data wait {progress.data_wait:.0%}  {self.figures}"
+            position = f"{self.epoch} [{progress.position}/{self.epoch_size}]"
+            line = f"{position}  lr {values['lr']:.3g}{added}  data wait {progress.data_wait:.0%}  {self.status}"
             log.log(logging.INFO if self.bar.disable else logging.DEBUG, "%s", line)
         elif step.series == "epoch":
             line = f"{self.epoch} done: train loss {values['train_loss']:.4f}{added}"
             if "val_loss" in values:
-                line += (
-                    f"  val {describe_scores(values, self.classes, 'val_')}{describe_skipped(values['val_skipped'])}"
-                )
-            line += "".join(f"  {name} {values[name]:.2f}" for name in ("ema_top1", "ema_map") if name in values)
+                line += f"  val {self.task.format_metrics(values, self.num_classes, 'val_')}"
+                line += format_skipped(values["val_skipped"])
+            if (name := f"ema_{self.task.main_metric}") in values:
+                line += f"  {name} {values[name]:.2f}"
             speed = f"{values['images_per_s']:,.0f} img/s, data wait {values['data_wait']:.0%}"
             speed += f", waiting for other ranks {values['rank_wait']:.0%}" if "rank_wait" in values else ""
             log.info("%s  (%s)", line, speed)
 
 
 class Logger:
-    """log.csv, which the report draws too. The checkpoint keeps its text, so a resume repeats and loses no row."""
+    """Writes log.csv. The checkpoint stores its text, so a resumed run neither repeats nor loses a row."""
 
     def __init__(self, file: Path | None) -> None:
         self.file = file
-        self._take("")
+        self._set_text("")
 
-    def _take(self, table: str) -> None:
+    def _set_text(self, table: str) -> None:
         self.table = table
         self.columns = next(csv.reader(io.StringIO(table)), [])
         self.last_row = self.rows[-1] if table else {}
 
     @property
     def rows(self) -> list[dict[str, float]]:
-        return history_rows(self.table)
+        return parse_log(self.table)
 
     def log(self, step: Step, values: dict[str, float]) -> None:
         if step.series != "epoch" or self.file is None:
             return
         row = {"epoch": step.number, **values}
         if row.keys() <= set(self.columns):
-            line = history_line(row, self.columns)
+            line = format_log_row(row, self.columns)
             self.table, self.last_row = self.table + line, row
             append_bytes(self.file, line.encode())
         else:  # The header changes.
-            self._replace(history_table([*self.rows, row]))
+            self._replace(format_log([*self.rows, row]))
 
     def _replace(self, table: str) -> None:
-        self._take(table)
+        self._set_text(table)
         if self.file and table:
             write_text(self.file, table)
         elif self.file:
@@ -349,7 +275,7 @@ class Logger:
 
 
 class TBLog:
-    """TensorBoard curves. Its state is the length of its files, and a resume cuts off what came after."""
+    """Writes TensorBoard's event files. Its state is their lengths, and a resume truncates them to those."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
@@ -366,7 +292,7 @@ class TBLog:
             tag = f"{step.series}/{name}".encode(errors="backslashreplace")  # A class name need not be valid UTF-8.
             point.summary.value.add(tag=tag.decode(), simple_value=value)
         events = [point]
-        if self.file is None:  # A new file for each start, which a TensorBoard that is watching moves on to.
+        if self.file is None:  # Each start gets a new file, which a running TensorBoard picks up.
             self.file = self.folder / f"events.out.tfevents.{time.time_ns()}.imtrain"
             events.insert(0, Event(wall_time=time.time(), file_version="brain.Event:2"))
             with writing_to(self.folder):
@@ -377,7 +303,7 @@ class TBLog:
         append_bytes(self.file, records.getvalue())
 
     def clear(self) -> None:
-        """The folder is made at once, as it marks a training run that has not yet saved."""
+        """This also creates the folder, which marks a training run that has not saved a checkpoint yet."""
         if self.folder:
             self.folder.mkdir(exist_ok=True)
         for file in self._files():
@@ -394,8 +320,31 @@ class TBLog:
                 file.unlink()
 
 
-def save_checkpoint(filename: Path | str, state: dict[str, Any], rank: int = 0) -> None:
-    """On rank 0 only. The file is replaced in one move, once the new one is whole and synced."""
-    if rank == 0:
-        with atomic_write(Path(filename)) as file:
-            torch.save(state, file)
+class WandbLog:
+    """Logs to Weights & Biases. A resumed run continues the same W&B run."""
+
+    def __init__(self, opt: Options, run_id: str) -> None:
+        try:
+            import wandb
+        except ImportError as error:
+            raise UserError("--wandb needs the wandb package. Run: python -m pip install wandb") from error
+        folder = Path(opt.save_dir)
+        try:
+            settings = wandb.Settings(console="off")  # Otherwise W&B takes over the standard streams.
+            self.run = wandb.init(
+                project=opt.wandb, dir=folder, id=run_id, name=folder.name, resume="allow", settings=settings
+            )
+        except wandb.Error as error:
+            remedy = "Run `wandb login`, or set WANDB_MODE=offline."
+            raise UserError(f"cannot log to the W&B project {opt.wandb}: {first_line(error)} {remedy}") from error
+        self.run.config.update(dict(vars(opt)), allow_val_change=True)
+        # W&B has one step counter for all curves, so each series needs its own x-axis.
+        self.run.define_metric("update/*", step_metric="update")
+        self.run.define_metric("epoch/*", step_metric="epoch")
+
+    def log(self, step: Step, values: dict[str, float]) -> None:
+        if step.series in ("update", "epoch"):  # A curve for each of a thousand classes would slow W&B's pages down.
+            self.run.log({step.series: step.number, **{f"{step.series}/{name}": x for name, x in values.items()}})
+
+    def close(self) -> None:
+        self.run.finish()

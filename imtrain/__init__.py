@@ -1,4 +1,4 @@
-"""imtrain from Python: `train()` and `load()`. They import torch when they are first used, so `--help` is quick."""
+"""The Python API: `train()` and `load()`. They import torch on first use, so that --help stays quick."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from imtrain.classifier import Classifier
 
-if sys.platform == "win32":  # Every command comes through here before it imports a module that Windows lacks.
+if sys.platform == "win32":  # Every command runs this before it imports a module that Windows lacks.
     sys.exit("error: imtrain does not run on Windows itself. Run it in WSL2, which `wsl --install` sets up.")
 
 __all__ = ["Stopped", "UserError", "load", "train"]
@@ -38,15 +38,15 @@ def train(**options: Any) -> dict[str, Any]:
 def load(
     checkpoint: str | os.PathLike[str], arch: str | None = None, device: "torch.device | str | int | None" = None
 ) -> "Classifier":
-    """A checkpoint's model, ready to `predict` and `embed`. A model from a Python file needs `arch="file.py:Name"`.
+    """Load a checkpoint's model, to `predict` and `embed` with. A model from a file needs `arch="file.py:Name"`.
 
-    `device` is as in torch. By default it is the GPU with most free memory, or else the CPU.
+    `device` is a torch device. It defaults to the GPU with the most free memory, or to the CPU if there is no GPU.
     """
     with collecting_rarely():
         from imtrain.classifier import Classifier, prediction_device
         from imtrain.results.checkpoint import read_checkpoint
-        from imtrain.results.run_dir import one_checkpoint
+        from imtrain.results.run_dir import find_one_checkpoint
         from imtrain.system.settings import torch_defaults
 
         with torch_defaults():
-            return Classifier(read_checkpoint(one_checkpoint(Path(checkpoint))), arch, prediction_device(device))
+            return Classifier(read_checkpoint(find_one_checkpoint(Path(checkpoint))), arch, prediction_device(device))

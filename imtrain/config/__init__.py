@@ -1,1 +1,1 @@
-"""Parsing, config files, and working out what the user left open. Parsing does not import torch."""
+"""Parsing the options, and resolving those that the user left open. Parsing does not import torch."""

@@ -17,6 +17,11 @@ DATA_DEFAULTS = {
     **dict.fromkeys(["data_dir", *PATH_FLAGS, "exclude", "classes", *COLUMN_FLAGS]),
     "multi_label": False,
 }
+# The flags whose defaults a recipe may choose, in the order in which the log lists them.
+RECIPE_OPTIONS = (
+    *("optimizer", "lr", "head_lr_scale", "weight_decay", "batch_size", "epochs", "warmup", "val_freq"),
+    *("freeze", "zero_head", "crop_scale", "input_image_crop", "label_smoothing", "label_smoothing_eps"),
+)
 
 
 class Options(argparse.Namespace):
@@ -63,7 +68,8 @@ class Options(argparse.Namespace):
 
     def with_recipe(self, values: Mapping[str, Any]) -> "Options":
         """A copy with values that a recipe chose, for flags that the user did not give."""
-        return Options(vars(self) | dict(values), self.given, self.notes, self.config_file, (*self.chosen, *values))
+        chosen = tuple(name for name in RECIPE_OPTIONS if name in self.chosen or name in values)
+        return Options(vars(self) | dict(values), self.given, self.notes, self.config_file, chosen)
 
     def to_dataclass[T](self, cls: type[T]) -> T:
         """An instance of a dataclass whose fields are named after flags."""

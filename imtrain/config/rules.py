@@ -1,8 +1,7 @@
-"""How flags depend on each other. The rules themselves are tables in global_utils.py.
+"""Apply the rules between flags, which are the tables CONFLICTS and REQUIREMENTS in global_utils.py.
 
-One principle serves both kinds of rule: where two flags do not go together, the later one wins, and the earlier one is
-dropped. So a flag that is added to an experiment script always has its effect. Only a flag that nothing after it has
-overruled, and that still has no effect, is an error.
+Where two flags do not go together, the later one wins and the earlier one is dropped. A flag that is appended to an
+experiment script therefore always takes effect. Any other flag that has no effect is an error.
 """
 
 from argparse import Namespace
@@ -13,77 +12,68 @@ from imtrain.config.options import Options
 from imtrain.system.errors import FlagError
 
 
-class Need(NamedTuple):
-    """Each of `flags` has an effect only while `is_met`, which looks at the `deciding` flags."""
-
-    flags: Sequence[str]
-    deciding: Sequence[str]
-    is_met: Callable[[Namespace], object]
-    wording: str
-    """Completes "--flag needs ..."."""
-
-
-class Clash(NamedTuple):
-    """Two flags that say the same thing in different ways, or contradict each other while `applies`."""
+class Conflict(NamedTuple):
+    """Two flags that set the same thing in different ways, or that contradict each other while `applies` is true."""
 
     first: str
     second: str
     applies: Callable[[Namespace], object] = lambda opt: True
 
 
-def needs_flag(deciding: str, *flags: str) -> Need:
-    """The usual case: `flags` have an effect only if `deciding` is on."""
-    return Need(flags, [deciding], lambda opt: getattr(opt, deciding), f"--{deciding}")
+class Requirement(NamedTuple):
+    """Each of `flags` has an effect only while `is_met` is true, which depends on the flags in `depends_on`."""
+
+    flags: Sequence[str]
+    depends_on: Sequence[str]
+    is_met: Callable[[Namespace], object]
+    description: str
+    """Completes the message "--flag needs ..."."""
 
 
-def needs_no_flag(deciding: str, *flags: str) -> Need:
-    return Need(flags, [deciding], lambda opt: not getattr(opt, deciding), f"a run without --{deciding}")
+def only_with(required: str, *flags: str) -> Requirement:
+    return Requirement(flags, [required], lambda opt: getattr(opt, required), f"--{required}")
 
 
-class _Ruling:
-    def __init__(self, opt: Options, defaults: Mapping[str, Any]) -> None:
-        self.values, self.defaults = Namespace(**vars(opt)), defaults
-        self.place = {name: place for place, name in enumerate(opt.given)}
-        self.overruled_by: dict[str, str] = {}
-        self.notes: list[str] = []
-
-    def stands(self, name: str) -> bool:
-        return name in self.place and name not in self.overruled_by
-
-    def is_changed(self, name: str) -> bool:
-        return getattr(self.values, name) != self.defaults[name]
-
-    def drop(self, name: str, later: str) -> None:
-        if self.is_changed(name):
-            self.notes.append(f"--{name} is dropped, as a later flag has overruled it (--{later}).")
-        setattr(self.values, name, self.defaults[name])
-        self.overruled_by[name] = later
-
-    def settle_clash(self, clash: Clash) -> None:
-        if self.stands(clash.first) and self.stands(clash.second) and clash.applies(self.values):
-            earlier, later = sorted((clash.first, clash.second), key=self.place.__getitem__)
-            self.drop(earlier, later)
-
-    def settle_need(self, need: Need) -> None:
-        # A flag that was dropped takes the flags that need it along, in the name of the flag that overruled it.
-        deciding = [self.overruled_by.get(name, name) for name in need.deciding if name in self.place]
-        if deciding and not need.is_met(self.values):
-            latest = max(deciding, key=self.place.__getitem__)
-            for name in filter(self.stands, need.flags):
-                if self.place[name] < self.place[latest]:
-                    self.drop(name, latest)
+def only_without(other: str, *flags: str) -> Requirement:
+    return Requirement(flags, [other], lambda opt: not getattr(opt, other), f"a run without --{other}")
 
 
-def apply_rules(opt: Options, defaults: Mapping[str, Any], clashes: Sequence[Clash], needs: Sequence[Need]) -> Options:
-    ruling, dropped = _Ruling(opt, defaults), -1
-    while dropped < len(ruling.overruled_by):  # Until a whole round drops nothing.
-        dropped = len(ruling.overruled_by)
-        for clash in clashes:
-            ruling.settle_clash(clash)
-        for need in needs:
-            ruling.settle_need(need)
-    for need in needs:
-        for name in filter(ruling.is_changed, need.flags):
-            if not need.is_met(ruling.values):
-                raise FlagError(f"--{name} needs {need.wording}.")
-    return Options(vars(ruling.values), tuple(filter(ruling.stands, opt.given)), tuple(ruling.notes), opt.config_file)
+def apply_rules(
+    args: Options, defaults: Mapping[str, Any], conflicts: Sequence[Conflict], requirements: Sequence[Requirement]
+) -> Options:
+    values = Namespace(**vars(args))
+    position = {name: number for number, name in enumerate(args.given)}
+    overridden_by: dict[str, str] = {}
+    notes = []
+
+    def is_active(name: str) -> bool:
+        return name in position and name not in overridden_by
+
+    def differs_from_default(name: str) -> bool:
+        return getattr(values, name) != defaults[name]
+
+    def drop(name: str, later: str) -> None:
+        if differs_from_default(name):
+            notes.append(f"--{name} is dropped, because a later flag overrides it (--{later}).")
+        setattr(values, name, defaults[name])
+        overridden_by[name] = later
+
+    dropped = -1
+    while dropped < len(overridden_by):  # Repeat until a whole pass drops nothing.
+        dropped = len(overridden_by)
+        for first, second, applies in conflicts:
+            if is_active(first) and is_active(second) and applies(values):
+                drop(*sorted((first, second), key=position.__getitem__))
+        for rule in requirements:
+            # When a flag is dropped, the flags that require it count as overridden by the same later flag.
+            causes = [overridden_by.get(name, name) for name in rule.depends_on if name in position]
+            if causes and not rule.is_met(values):
+                latest = max(causes, key=position.__getitem__)
+                for name in filter(is_active, rule.flags):
+                    if position[name] < position[latest]:
+                        drop(name, latest)
+    for rule in requirements:
+        for name in filter(differs_from_default, rule.flags):
+            if not rule.is_met(values):
+                raise FlagError(f"--{name} needs {rule.description}.")
+    return Options(vars(values), tuple(filter(is_active, args.given)), tuple(notes), args.config_file)

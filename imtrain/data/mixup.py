@@ -1,133 +1,87 @@
 """Transforms of a whole batch on the device: normalisation, random erasing, mixup and CutMix."""
 
-import dataclasses
 import math
 import random
-from typing import NamedTuple
 
 import torch
-from PIL import Image
 from torch import Tensor
 
-from imtrain.data.decode import Box
 from imtrain.data.transforms import Preprocessing
-from imtrain.system.sizes import Size, ceil_div
-
-# Mixup and CutMix: which share of which partner each image takes, and the targets that follow.
 
 
-@dataclasses.dataclass(frozen=True)
-class MixFlags:
-    mixup: bool
-    mixup_alpha: float
-    cutmix: bool
-    cutmix_alpha: float
-    num_classes: int
-
-
-class Mix(NamedTuple):
-    """Each image takes this share of its partner: all over, or by taking the whole of a box."""
-
-    share: float
-    box: Box | None = None
-
-
-def draw_mix(rng: random.Random, size: Size, flags: MixFlags) -> Mix | None:
-    if flags.mixup and (not flags.cutmix or rng.random() < 0.5):
-        return Mix(rng.betavariate(flags.mixup_alpha, flags.mixup_alpha))
-    if not flags.cutmix:
-        return None
-    share_of_side = math.sqrt(rng.betavariate(flags.cutmix_alpha, flags.cutmix_alpha))
-    half_height, half_width = (int(side * share_of_side) // 2 for side in size)
-    y, x = rng.randrange(size.height), rng.randrange(size.width)
-    top, left = max(0, y - half_height), max(0, x - half_width)
-    box = Box(top, left, min(size.height, y + half_height) - top, min(size.width, x + half_width) - left)
-    return Mix(box.height * box.width / size.pixels, box)  # The share that is left after clipping at the border.
-
-
-def partners(batch: Tensor) -> Tensor:
-    """Half a batch away, since with repeated augmentation an image's neighbour is the same image."""
-    return batch.roll(len(batch) // 2, 0)
-
-
-def partner_shares(mix: Mix, pixels: Tensor) -> Tensor:
-    """The partner's share of each pixel, of shape (height, width, 1)."""
-    _, height, width, _ = pixels.shape
-    if mix.box is None:
-        return torch.full((height, width, 1), mix.share, device=pixels.device)
-    shares, box = torch.zeros((height, width, 1), device=pixels.device), mix.box
-    shares[box.top : box.top + box.height, box.left : box.left + box.width].fill_(1.0)
-    return shares
-
-
-def as_rows(labels: Tensor, num_classes: int) -> Tensor:
-    """A column for each class, with 1 for each of an image's labels."""
-    columns = (labels if labels.ndim == 2 else labels[:, None]) + 1  # The filling of -1 goes to a spare column.
-    return torch.zeros(len(labels), num_classes + 1, device=labels.device).scatter_(1, columns, 1.0)[:, 1:]
-
-
-def mix_targets(labels: Tensor, mix: Mix | None, num_classes: int) -> Tensor:
-    """A class for each image, or with a mix or several labels, rows of probabilities."""
-    if mix is None and labels.ndim == 1:
-        return labels
-    own = as_rows(labels, num_classes)
-    return own.lerp(partners(own), mix.share) if mix else own.contiguous()
-
-
-def leading_labels(labels: Tensor, mix: Mix | None) -> Tensor | None:
-    if labels.ndim == 2:
-        return None
-    return partners(labels) if mix and mix.share > 0.5 else labels
-
-
-# What the device does to a whole batch of pixels: normalise it and, in training, erase and mix.
-
-
-SHEET_COLUMNS = 8
+def _normalize(pixels: Tensor, scale: Tensor, shift: Tensor, erase_boxes: Tensor | None) -> Tensor:
+    images = pixels[..., :3].float().mul_(scale).add_(shift)
+    if erase_boxes is not None:
+        rows, columns = (torch.arange(side, device=pixels.device) for side in pixels.shape[1:3])
+        top, left, height, width = erase_boxes[:, :, None].unbind(1)
+        in_rows, in_columns = (rows >= top) & (rows < top + height), (columns >= left) & (columns < left + width)
+        images.masked_fill_(in_rows[:, :, None, None] & in_columns[:, None, :, None], 0)  # Zero is the mean colour.
+    return images.permute(0, 3, 1, 2)
 
 
 class Normalizer:
-    """uint8 batches to the model's input, in channels_last."""
+    """Turns uint8 pixels of shape (N, H, W, 3 or 4) into the model's input: (N, 3, H, W) floats in channels_last."""
 
-    def __init__(self, preprocessing: Preprocessing, device: torch.device, erases: bool = False) -> None:
+    def __init__(self, preprocessing: Preprocessing, device: torch.device) -> None:
         mean = torch.tensor(preprocessing.mean, device=device)
         std = torch.tensor(preprocessing.std, device=device)
         self.scale, self.shift = 1 / (255 * std), -mean / std
-        self.erases = erases
-        self.training_kernel = _normalise
+        self.kernel = _normalize
 
     def compile(self) -> None:
-        """Make one pass of the training batches' steps. Evaluation stays as it is, since its batches vary in size."""
-        self.training_kernel = torch.compile(_normalise, dynamic=False)
+        self.kernel = torch.compile(_normalize, dynamic=False)
 
-    def plain(self, pixels: Tensor) -> Tensor:
-        return _normalise(pixels, self.scale, self.shift, None, None)
+    def __call__(self, pixels: Tensor, erase_boxes: Tensor | None = None) -> Tensor:
+        """`erase_boxes` has a row of (top, left, height, width) for each image."""
+        return self.kernel(pixels, self.scale, self.shift, erase_boxes)
 
-    def augmented(self, pixels: Tensor, boxes: Tensor, mix: Mix | None) -> Tensor:
-        # As a tensor, so that each new mix is not a new program to compile.
-        shares = None if mix is None else partner_shares(mix, pixels)
-        return self.training_kernel(pixels, self.scale, self.shift, boxes if self.erases else None, shares)
-
-    def contact_sheet(self, images: Tensor) -> Image.Image:
-        """The first of the normalised images as one picture."""
-        shown = images[: SHEET_COLUMNS**2].permute(0, 2, 3, 1)
-        tiles = ((shown - self.shift) / self.scale).round().clamp(0, 255).byte().cpu().numpy()
-        height, width = tiles.shape[1] + 2, tiles.shape[2] + 2
-        columns, rows = min(SHEET_COLUMNS, len(tiles)), ceil_div(len(tiles), SHEET_COLUMNS)
-        sheet = Image.new("RGB", (columns * width, rows * height), "white")
-        for number, tile in enumerate(tiles):
-            row, column = divmod(number, SHEET_COLUMNS)
-            sheet.paste(Image.fromarray(tile), (column * width + 1, row * height + 1))
-        return sheet
+    def inverse(self, images: Tensor) -> Tensor:
+        return ((images.permute(0, 2, 3, 1) - self.shift) / self.scale).round().clamp(0, 255).byte()
 
 
-def _normalise(pixels: Tensor, scale: Tensor, shift: Tensor, boxes: Tensor | None, shares: Tensor | None) -> Tensor:
-    images = pixels[..., :3].float().mul_(scale).add_(shift)
-    if boxes is not None:
-        rows, columns = (torch.arange(side, device=pixels.device) for side in pixels.shape[1:3])
-        top, left, height, width = boxes[:, :, None].unbind(1)
-        in_rows, in_columns = (rows >= top) & (rows < top + height), (columns >= left) & (columns < left + width)
-        images.masked_fill_(in_rows[:, :, None, None] & in_columns[:, None, :, None], 0)  # The mean colour.
-    if shares is not None:
-        images.lerp_(partners(images), shares)
-    return images.permute(0, 3, 1, 2)
+def multi_hot(labels: Tensor, num_classes: int) -> Tensor:
+    """Encode class indices as rows of 0 and 1. Each image has one index, or a row of them that is padded with -1."""
+    columns = (labels if labels.ndim == 2 else labels[:, None]) + 1  # The padding goes to a column that is dropped.
+    encoded = torch.zeros(len(labels), num_classes + 1, device=labels.device).scatter_(1, columns, 1.0)
+    return encoded[:, 1:].contiguous()
+
+
+def partners(batch: Tensor) -> Tensor:
+    """Pair each sample with the one half a batch away. With repeated augmentation, neighbours are the same image."""
+    return batch.roll(len(batch) // 2, 0)
+
+
+def _blend(images: Tensor, mask: Tensor) -> Tensor:
+    pixels = images.permute(0, 2, 3, 1)
+    return pixels.lerp(partners(pixels), mask).permute(0, 3, 1, 2)
+
+
+class Mixup:
+    """Mixup and CutMix. An alpha of 0 turns a method off, and with both on, each batch gets one of them at random."""
+
+    def __init__(self, mixup_alpha: float, cutmix_alpha: float, num_classes: int) -> None:
+        self.mixup_alpha, self.cutmix_alpha, self.num_classes = mixup_alpha, cutmix_alpha, num_classes
+        self.blend = _blend
+
+    def compile(self) -> None:
+        self.blend = torch.compile(_blend, dynamic=False)
+
+    def __call__(self, images: Tensor, targets: Tensor, rng: random.Random) -> tuple[Tensor, Tensor]:
+        """Return the mixed images and soft targets, or the inputs unchanged if both methods are off."""
+        if not (self.mixup_alpha or self.cutmix_alpha):
+            return images, targets
+        height, width = images.shape[2:]
+        # The partner's weight at each pixel. As a tensor, it does not make torch.compile recompile for each batch.
+        mask = torch.zeros(height, width, 1, device=images.device)
+        if self.mixup_alpha and (not self.cutmix_alpha or rng.random() < 0.5):
+            partner_weight = rng.betavariate(self.mixup_alpha, self.mixup_alpha)
+            mask.fill_(partner_weight)
+        else:
+            side_fraction = math.sqrt(rng.betavariate(self.cutmix_alpha, self.cutmix_alpha))
+            half_height, half_width = int(height * side_fraction) // 2, int(width * side_fraction) // 2
+            y, x = rng.randrange(height), rng.randrange(width)
+            box = mask[max(0, y - half_height) : y + half_height, max(0, x - half_width) : x + half_width]
+            partner_weight = box.fill_(1.0).numel() / mask.numel()  # The area after clipping at the border.
+        if targets.ndim == 1:
+            targets = multi_hot(targets, self.num_classes)
+        return self.blend(images, mask), targets.lerp(partners(targets), partner_weight)

@@ -1,1 +1,1 @@
-"""What a run leaves behind: checkpoints, its folder, scores and the report."""
+"""What a run produces: checkpoints, the run folder, evaluation results, log messages and the report."""

@@ -1,81 +1,70 @@
-"""report.html: one self-contained page of a model's scores, curves, confusions, worst mistakes and options."""
+"""Write a run's results: result.json, split.csv, left_out.csv and the self-contained report.html."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Iterator
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from imtrain.results import advice
-from imtrain.results.charts import draw_charts
-from imtrain.results.ending import Ending
-from imtrain.results.intervals import interval
-from imtrain.results.mistakes import firmest_mistakes, mistake_cards
-from imtrain.results.out_of_fold import write_fold_predictions
-from imtrain.results.pages import figures, page, table
-from imtrain.results.run_dir import REPORT, RESULT, RunDir
-from imtrain.results.scores import (
-    NO_PREDICTION,
-    SCORES,
-    AnyOutputs,
-    Outputs,
-    TagOutputs,
-    average_precisions,
-    class_scores,
-    format_score,
-    telling_scores,
-)
-from imtrain.results.validation import Validation
-from imtrain.system.files import write_json, write_text
+from imtrain.config.options import Options
+from imtrain.data.readers.load import MAX_GIVEN_IMAGES, DataSplits
+from imtrain.data.readers.split import Split
+from imtrain.data.workers import WorkerPool
+from imtrain.metrics import NO_PREDICTION, Outputs, average_precisions, class_metrics, format_metric
+from imtrain.results import html
+from imtrain.results.evaluation import Evaluation, Results
+from imtrain.results.messages import diagnose
+from imtrain.results.run_dir import LEFT_OUT, REPORT, RESULT, SPLIT, RunDir
+from imtrain.system.files import write_columns, write_json, write_text
+from imtrain.system.hardware import worker_count
 
 log = logging.getLogger("imtrain")
 
-MATRIX_CLASSES = 20  # With more, the most confused pairs take the matrix's place.
-CONFUSED_PAIRS = 30
+MAX_MATRIX_CLASSES = 20  # With more classes, a list of the most confused pairs replaces the confusion matrix.
+CONFUSED_PAIRS_SHOWN = 30
+BACKGROUND_WRITE_ROWS = 20_000
 
 
-def _per_class(found: AnyOutputs, classes: list[str], shown: np.ndarray) -> str:
-    def per_cent(share: float) -> str:
-        return "-" if np.isnan(share) else f"{100 * share:.1f}"
-
-    images, precision, recall, f1 = class_scores(found, len(classes))
-    order = shown[np.lexsort((f1[shown], images[shown] == 0))]
-    rows = [[classes[c], images[c], per_cent(precision[c]), per_cent(recall[c]), per_cent(f1[c])] for c in order]
-    header: tuple[str, ...] = ("Class", "Images", "Precision (%)", "Recall (%)", "F1 (%)")
-    if isinstance(found, TagOutputs):
-        precisions = average_precisions(found)
-        header += ("Average precision (%)",)
-        rows = [[*row, per_cent(precisions[c])] for c, row in zip(order, rows, strict=True)]
-    return f"<h2>Classes, weakest first</h2>{table(header, rows, 1)}"
-
-
-def _confusions(found: Outputs, classes: list[str], shown: np.ndarray) -> str:
-    pairs, counts = np.unique(np.stack([found.labels, found.predicted], 1), axis=0, return_counts=True)
-    count_of = {(label, guess): count for (label, guess), count in zip(pairs.tolist(), counts.tolist(), strict=True)}
-    images = np.bincount(found.labels, minlength=len(classes)).tolist()
-    if len(shown) > MATRIX_CLASSES:
-        wrong = sorted(
-            ((label, guess) for label, guess in count_of if guess not in (label, NO_PREDICTION)),
-            key=lambda p: -count_of[p],
-        )
-        rows = [(classes[a], classes[b], count_of[a, b], images[a]) for a, b in wrong[:CONFUSED_PAIRS]]
-        return f"<h2>Most confused pairs</h2>{table(('True class', 'Taken for', 'Images', 'Out of'), rows, 2)}"
-    lines = ["<thead><tr><td></td>" + "".join(f"<th>{escape(classes[c])}</th>" for c in shown) + "</thead>"]
-    for label in shown:
-        lines.append(f'<tr><th class="name">{escape(classes[label])}</th>')
-        for guess in shown:
-            share = count_of.get((label, guess), 0) / max(1, images[label])
-            colour = f"rgba({'42,138,74' if label == guess else '217,98,15'},{0.7 * math.sqrt(share):.2f})"
-            lines.append(f'<td style="background:{colour}">{count_of.get((label, guess), 0)}</td>')
-    note = "<p><small>Rows are true classes, columns are predictions.</small></p>"
-    return f'<h2>Confusion matrix</h2>{note}<table class="matrix">{"".join(lines)}</table>'
+def write_results(run_dir: RunDir, results: Results, opt: Options, data: DataSplits) -> None:
+    """Write result.json and report.html, and log what the metrics hide."""
+    write_json(run_dir / RESULT, results.to_dict())
+    findings = diagnose(results.reported, opt, data)
+    for line in findings:
+        log.info("%s", line)
+    try:
+        title = f"{run_dir.path.name}: {Path(opt.arch).name}"
+        write_text(run_dir / REPORT, html.page(title, _sections(results, findings, opt)))
+        log.info("Report: %s", run_dir / REPORT)
+    except Exception as error:  # The metrics and checkpoints are already saved, so the run still succeeds.
+        log.warning("The report could not be written: %s", error)
 
 
-def _readable(classes: list[str]) -> list[str]:
-    """ImageNet's WordNet numbers with their words."""
+def _sections(results: Results, findings: list[str], opt: Options) -> list[str]:
+    evaluation = results.reported
+    task, outputs, classes = evaluation.task, evaluation.outputs, _readable_names(evaluation.split.classes)
+    sections = [f"<p>{_introduction(results, opt.best_metric)}</p>", _metric_tiles(evaluation, opt.best_metric)]
+    if findings:
+        sections.append(f'<p class="note">{escape(" ".join(findings))}</p>')
+    if results.test:
+        sections += ["<h2>On the test split</h2>", _metric_tiles(results.test, opt.best_metric)]
+    if results.log_rows:
+        hidden = [name for name in task.metrics if name not in task.shown_metrics(len(classes))]
+        sections += ["<h2>Curves</h2>", html.curves(results.log_rows, results.best_epoch, hidden)]
+    by_class = class_metrics(outputs, len(classes))
+    shown = np.flatnonzero(~np.isnan(by_class.f1))  # The classes that have images or were predicted.
+    sections.append(_class_table(evaluation, classes, shown))
+    if "top1" in task.metrics:
+        sections.append(_confusions(outputs, classes, shown))
+    mistakes = html.most_confident_mistakes(evaluation, classes)
+    return [*sections, "<h2>Most confident mistakes</h2>", html.mistake_cards(mistakes), _options_table(opt)]
+
+
+def _readable_names(classes: list[str]) -> list[str]:
+    """Add words to ImageNet's WordNet ids."""
     if len(classes) != 1000 or classes[0] != "n01440764":
         return classes
     from timm.data import ImageNetInfo
@@ -84,74 +73,108 @@ def _readable(classes: list[str]) -> list[str]:
     return [f"{words[name].split(',')[0]} ({name})" if name in words else name for name in classes]  # type: ignore
 
 
-def _scores(validation: Validation, best_metric: str) -> str:
-    cells = []
-    for name in telling_scores(len(validation.split.classes), validation.split.multi_label):
-        if name == "loss" or not math.isnan(validation.scores[name]):
-            bounds = interval(name, validation.outputs) if name in ("top1", best_metric) else None
-            note = f"<br><small>95%: {' to '.join(format_score(name, x) for x in bounds)}</small>" if bounds else ""
-            cells.append(f"<b>{format_score(name, validation.scores[name])}</b>{escape(name)}{note}")
-    cells.append(f"<b>{validation.count:,}</b>images")
-    if validation.skipped:
-        cells.append(f"<b>{validation.skipped:,}</b>skipped as unreadable")
-    return figures(cells)
-
-
-def _subject(ending: Ending, best_metric: str) -> str:
-    if ending.is_on_training_images:
-        return "<b>These are the training images, which the weights have seen.</b>"
-    if not ending.best:
-        return "Scores on the validation images."
-    epochs = int(ending.history[-1]["epoch"]) + 1
+def _introduction(results: Results, best_metric: str) -> str:
+    if results.is_on_training_images:
+        return "<b>These are the training images, which the model has already seen.</b>"
+    if not results.best:
+        return "Metrics on the validation images."
+    epochs = int(results.log_rows[-1]["epoch"]) + 1
     return (
-        f"This page describes <b>best.pth</b>, from epoch {ending.best_epoch + 1} of {epochs}. It was chosen by "
-        f"{escape(best_metric)} on these validation images, which flatters that score a little."
+        f"This page describes <b>best.pth</b>, from epoch {results.best_epoch + 1} of {epochs}. It was selected by "
+        f"{escape(best_metric)} on these validation images, so that metric is slightly optimistic."
     )
 
 
-def _options(options: Mapping[str, Any], given: Collection[str]) -> str:
-    def row(name: str) -> tuple[str, str, str]:
-        return name, str(options[name]), "given" if name in given else ""
+def _metric_tiles(evaluation: Evaluation, best_metric: str) -> str:
+    task, cells = evaluation.task, []
+    for name in task.shown_metrics(len(evaluation.split.classes)):
+        if name == "loss" or not math.isnan(evaluation.metrics[name]):
+            bounds = task.confidence_interval(name, evaluation.outputs) if name in ("top1", best_metric) else None
+            note = f"<br><small>95%: {' to '.join(format_metric(name, x) for x in bounds)}</small>" if bounds else ""
+            cells.append(f"<b>{format_metric(name, evaluation.metrics[name])}</b>{escape(name)}{note}")
+    cells.append(f"<b>{evaluation.count:,}</b>images")
+    if evaluation.skipped:
+        cells.append(f"<b>{evaluation.skipped:,}</b>skipped as unreadable")
+    return html.tiles(cells)
 
-    in_effect = [name for name, value in options.items() if name in given or value not in (None, False, [], {})]
-    rows = map(row, sorted(in_effect, key=lambda name: name not in given))
-    return f"<h2>Options</h2>{table(('Option', 'Value', ''), rows, 3)}"
 
-
-def _render(title: str, ending: Ending, findings: list[str], options: Mapping[str, Any], given: Collection[str]) -> str:
-    found, split, best_metric = ending.shown.outputs, ending.shown.split, options["best_metric"]
-    classes = _readable(split.classes)
-    sections = [
-        f"<p>{_subject(ending, best_metric)}</p>",
-        _scores(ending.shown, best_metric),
+def _class_table(evaluation: Evaluation, classes: list[str], shown: np.ndarray) -> str:
+    images, precision, recall, f1 = class_metrics(evaluation.outputs, len(classes))
+    columns = {"Precision (%)": precision, "Recall (%)": recall, "F1 (%)": f1}
+    if "map" in evaluation.metrics:
+        columns["Average precision (%)"] = average_precisions(evaluation.outputs)
+    rows = [
+        [classes[c], images[c], *("-" if np.isnan(x[c]) else f"{100 * x[c]:.1f}" for x in columns.values())]
+        for c in shown[np.lexsort((f1[shown], images[shown] == 0))]
     ]
-    if findings:
-        sections.append(f'<p class="note">{escape(" ".join(findings))}</p>')
-    if ending.test:
-        sections += ["<h2>On the test split</h2>", _scores(ending.test, best_metric)]
-    if ending.history:
-        left_out = [name for name in SCORES if name not in telling_scores(len(classes), split.multi_label)]
-        sections += ["<h2>Curves</h2>", draw_charts(ending.history, ending.best_epoch, left_out)]
-    if isinstance(found, Outputs):
-        shown = np.union1d(found.labels, found.predicted[found.predicted != NO_PREDICTION])
-        sections += [_per_class(found, classes, shown), _confusions(found, classes, shown)]
-    else:
-        sections.append(_per_class(found, classes, np.flatnonzero((found.labels | found.predicted).any(0))))
-    sections += ["<h2>Most confident mistakes</h2>", mistake_cards(firmest_mistakes(ending.shown, classes))]
-    return page(title, [*sections, _options(options, given)])
+    return f"<h2>Classes, weakest first</h2>{html.table(['Class', 'Images', *columns], rows, 1)}"
 
 
-def write_results(folder: RunDir, ending: Ending, options: Mapping[str, Any], given: Collection[str]) -> None:
-    """result.json, report.html, and the log's lines on what the scores hide."""
-    write_json(folder / RESULT, ending.result())
-    if options["num_cv_folds"] and not options["evaluate_only"]:
-        write_fold_predictions(folder, ending.last, options["cv_id"], options["data_dir"])
-    findings = advice.findings(ending.shown, options["class_weights"] or options["class_balanced"])
-    for line in findings:
-        log.info("%s", line)
-    try:
-        title = f"{folder.path.name}: {Path(options['arch']).name}"
-        write_text(folder / REPORT, _render(title, ending, findings, options, given))
-        log.info("Report: %s", folder / REPORT)
-    except Exception as error:  # The scores and checkpoints are safe, and matter more.
-        log.warning("The report could not be made: %s", error)
+def _confusions(outputs: Outputs, classes: list[str], shown: np.ndarray) -> str:
+    pairs, counts = np.unique(np.stack([outputs.labels, outputs.predicted], 1), axis=0, return_counts=True)
+    count_of = dict(zip(map(tuple, pairs.tolist()), counts.tolist(), strict=True))
+    images = np.bincount(outputs.labels, minlength=len(classes)).tolist()
+    if len(shown) > MAX_MATRIX_CLASSES:
+        wrong = [(label, predicted) for label, predicted in count_of if predicted not in (label, NO_PREDICTION)]
+        wrong.sort(key=lambda pair: -count_of[pair])
+        rows = [(classes[a], classes[b], count_of[a, b], images[a]) for a, b in wrong[:CONFUSED_PAIRS_SHOWN]]
+        return f"<h2>Most confused pairs</h2>{html.table(('True class', 'Predicted', 'Images', 'Out of'), rows, 2)}"
+    lines = ["<thead><tr><td></td>" + "".join(f"<th>{escape(classes[c])}</th>" for c in shown) + "</thead>"]
+    for label in shown:
+        lines.append(f'<tr><th class="name">{escape(classes[label])}</th>')
+        for predicted in shown:
+            count = count_of.get((label, predicted), 0)
+            opacity = 0.7 * math.sqrt(count / max(1, images[label]))
+            color = f"rgba({'42,138,74' if label == predicted else '217,98,15'},{opacity:.2f})"
+            lines.append(f'<td style="background:{color}">{count}</td>')
+    note = "<p><small>Rows are true classes, columns are predictions.</small></p>"
+    return f'<h2>Confusion matrix</h2>{note}<table class="matrix">{"".join(lines)}</table>'
+
+
+def _options_table(opt: Options) -> str:
+    names = [name for name, value in vars(opt).items() if name in opt.given or value not in (None, False, [], {})]
+    names.sort(key=lambda name: name not in opt.given)
+    rows = [(name, getattr(opt, name), "given" if name in opt.given else "") for name in names]
+    return f"<h2>Options</h2>{html.table(('Option', 'Value', ''), rows, 3)}"
+
+
+def relative_paths(split: Split, data_dir: str | None) -> list[str]:
+    folder = os.path.relpath(split.root, data_dir or split.root)
+    prefix, names = "" if folder == "." else f"{folder}/", list(split.names)
+    return [names[row] if names[row][0] == "/" else prefix + names[row] for row in split.rows.tolist()]
+
+
+def _write_image_list(file: Path, last_column: str, splits: list[tuple[Split, str]], data_dir: str | None) -> None:
+    """Write the path and label of every image, and its split's text in the last column."""
+    if not splits:
+        return file.unlink(missing_ok=True)
+    paths, labels, texts = [], [], []
+    data_dir = data_dir or os.path.commonpath([split.root for split, _ in splits])
+    for split, text in splits:
+        paths += relative_paths(split, data_dir)
+        labels += split.label_texts()
+        texts += [text] * len(split)
+    write_columns(file, ["path", "label", last_column], (paths, labels, texts))
+
+
+def write_split_files(run_dir: RunDir, data: DataSplits, data_dir: str | None) -> None:
+    """Write split.csv, unless it would only repeat a very large given split, and left_out.csv."""
+    used = [(split, "train" if data.evaluates_training_images else name) for name, split in data.splits.items()]
+    is_worth_listing = data.is_drawn or all(len(split) <= MAX_GIVEN_IMAGES for split, _ in used)
+    _write_image_list(run_dir / SPLIT, "split", used if is_worth_listing else [], data_dir)
+    _write_image_list(run_dir / LEFT_OUT, "reason", [(each.images, each.reason) for each in data.left_out], data_dir)
+
+
+@contextlib.contextmanager
+def write_split_files_in_background(run_dir: RunDir, data: DataSplits, data_dir: str | None) -> Iterator[None]:
+    """Write long files in another process, so that training can start at once."""
+    if sum(data.sizes.values()) < BACKGROUND_WRITE_ROWS:
+        write_split_files(run_dir, data, data_dir)
+        yield
+        return
+    with contextlib.closing(WorkerPool(lambda _: write_split_files(run_dir, data, data_dir), worker_count(1))) as pool:
+        task_id = pool.submit(None)
+        try:
+            yield
+        finally:
+            pool.result(task_id)

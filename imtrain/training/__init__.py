@@ -1,1 +1,1 @@
-"""What a step is made of: the objective, optimizers, averaged weights, precision and compiling."""
+"""The components that train.py's training step uses, and saving and restoring their state."""
