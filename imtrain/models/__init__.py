@@ -1,1 +1,1 @@
-"""Building models, loading their weights, and looking inside them."""
+"""Building models, loading their weights, and inspecting their structure."""

@@ -1,180 +1,202 @@
-"""Load a file's weights into a model. Only the head may differ."""
+"""Load the tensors of a file into a model. Only the head may differ: any other mismatch means another architecture."""
 
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from imtrain.models.inspect import head_layers, last_weighted_layer
-from imtrain.models.libraries import adapted_by_timm
+from imtrain.models.inspect import find_head
+from imtrain.models.libraries import adapt_with_timm
 from imtrain.system.errors import UserError, some_of
 
 log = logging.getLogger("imtrain")
 
-
-# Find a model's state among all the tensors of a file, by the model's own names and shapes.
-
-
-WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:module|_orig_mod)\.")  # Of DistributedDataParallel and torch.compile.
-AVERAGED = re.compile(r"(?<![a-z])(ema|swa|teacher)(?![a-z])", re.IGNORECASE)
-
-
-def plain_name(name: str) -> str:
-    return WRAPPERS.sub("", name)
-
-
-def all_tensors(content: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    """At any depth, each named by the keys that lead to it. A model that was saved whole gives its state dict."""
-    if isinstance(content, Tensor):
-        yield prefix.removesuffix("."), content
-    elif isinstance(content, dict) and id(content) not in above:
-        attributes = getattr(content, "__dict__", {})
-        for part in content, *(attributes.get(name) or {} for name in ("_parameters", "_buffers", "_modules")):
-            for key, value in part.items():
-                yield from all_tensors(value, f"{prefix}{key}.", (*above, id(content)))
-
-
-class Match(NamedTuple):
-    state: dict[str, Tensor]
-    """All that stands below `prefix` in the file, named as the model would."""
-    prefix: str
-    own_prefix: str
-    """The part of the model that the file is for, such as `backbone.`. Usually it is for the whole."""
-    others: list[str]
-    """The file's other tensors."""
-
-
-def _main_parts(names: list[str]) -> list[str]:
-    """The prefixes of the modules that hold most of the model, the outermost first."""
-    sizes = Counter(name[: dot.end()] for name in names for dot in re.finditer(r"\.", name))
-    return ["", *(prefix for prefix, size in sizes.items() if size > len(names) / 2)]
-
-
-def find_state(stored: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> Match:
-    """Of several copies that fit equally well, the first that is neither an average nor a teacher."""
-    stored = {plain_name(name): value for name, value in stored.items()}
-    fits: Counter[tuple[str, str]] = Counter()
-    for own_prefix in _main_parts(list(own)):
-        for name, value in stored.items():
-            for start in 0, *(dot.end() for dot in re.finditer(r"\.", name)):
-                if (wanted := own.get(own_prefix + name[start:])) is not None:
-                    fits[name[:start], own_prefix] += 2 if wanted.shape == value.shape else 1
-    prefix, own_prefix = max(fits, key=lambda pair: (fits[pair], not AVERAGED.search(pair[0])), default=("", ""))
-    state = {own_prefix + name[len(prefix) :]: value for name, value in stored.items() if name.startswith(prefix)}
-    return Match(state, prefix, own_prefix, [name for name in stored if not name.startswith(prefix)])
-
-
-# Put a file's weights into a model. Only the head may differ: anything else means another architecture.
-
-
-NOT_FOR_LOGITS = re.compile(r"aux|loss|criterion|metric|optimizer", re.IGNORECASE)
+WRAPPER_PREFIXES = re.compile(r"(?:(?<=\.)|^)(?:module|_orig_mod)\.")  # Added by DDP and torch.compile.
+SECONDARY_COPY = re.compile(r"(?<![a-z])(ema|swa|teacher)(?![a-z])", re.IGNORECASE)
+TRAINING_ONLY = re.compile(r"aux|loss|criterion|metric|optimizer", re.IGNORECASE)  # These do not affect the logits.
 
 
 class Weights(NamedTuple):
+    """The tensors of a file."""
+
     state: dict[str, Tensor]
-    """All the file's tensors. The model's are found among them."""
+    """All tensors by name. A file from another tool may contain more than the model's state dict."""
     file: str
-    """For messages."""
+    """The path, for messages."""
+    has_exact_names: bool = False
+    """True if `state` is a model's state dict and nothing else, as in imtrain's checkpoints and exports."""
 
     def classes_for(self, model: nn.Module) -> int | None:
-        """How many classes the stored weights of the model's head are for."""
-        head = find_state(self.state, _own_state(model)).state.get(f"{last_weighted_layer(model)}.weight")
-        return None if head is None else len(head)
-
-
-def _own_state(model: nn.Module) -> dict[str, Tensor]:
-    return {plain_name(name): value for name, value in model.state_dict().items()}
-
-
-class _Comparison:
-    """The model's state against the file's."""
-
-    def __init__(self, model: nn.Module, match: Match, classes: int) -> None:
-        self.match, self.own, self.classes = match, _own_state(model), classes
-        stored, unsaved = match.state, {plain_name(name) for name, _ in model.named_buffers()}
-        # Files from before torch 0.4.1 lack the count of batches.
-        self.missing = [name for name in self.own if name not in stored and not name.endswith("num_batches_tracked")]
-        self.spare = [name for name in stored if name not in self.own and name not in unsaved]
-        self.misfits = [name for name, value in self.own.items() if stored.get(name, value).shape != value.shape]
-        self.parts = {self._part(name) for name in self.own}
-        self.head_parts = {self._part(f"{plain_name(name)}.weight") for name in head_layers(model, classes)}
-
-    def _part(self, name: str) -> str:
-        """The top-level module."""
-        return name.removeprefix(self.match.own_prefix).partition(".")[0]
-
-    def _is_in_head(self, name: str) -> bool:
-        size = sum(self._part(other) == self._part(name) for other in self.own)
-        return self._part(name) in self.head_parts and size <= len(self.own) / 2
-
-    def _continues_the_body(self, name: str) -> bool:
-        """As ResNet-34's further blocks do in a ResNet-18, or a `layer5` after `layer4`. A projector does not."""
-        part = self._part(name)
-        if part in self.parts:
-            return not self._is_in_head(name)
-        kinds = {each.rstrip("0123456789") for each in self.parts}
-        return part.rstrip("0123456789") in kinds and self.match.state[name].ndim > 2
-
-    def _misfit(self, name: str) -> str:
-        return f"{name} is {tuple(self.match.state[name].shape)} in the file but {tuple(self.own[name].shape)} here"
-
-    def other_architecture(self) -> str | None:
-        if missing := [name for name in self.missing if not self._is_in_head(name)]:
-            return f"it lacks {len(missing)} of the model's weights, such as {missing[0]}"
-        if spare := list(filter(self._continues_the_body, self.spare)):
-            return f"it has {len(spare)} weights that the model lacks, such as {spare[0]}"
-        layers = {name.rpartition(".")[0] for name in self.misfits}  # A distilled DeiT has two heads.
-        for name in self.misfits:
-            found, wanted = self.match.state[name].shape, self.own[name].shape
-            if found[1:] != wanted[1:] or wanted[:1] != (self.classes,) or len(layers) > 2:
-                return self._misfit(name)
-        return None
-
-    def other_head(self) -> str | None:
-        """Why the model would not give the file's own logits."""
-        if self.misfits:
-            return f"{self._misfit(self.misfits[0])}. Its head is for another class count: check --num_classes"
-        if self.missing:
-            return f"it has no {self.missing[0]}. Fine-tune it first, or give the model that it was saved from"
-        if spare := [name for name in self.spare if not NOT_FOR_LOGITS.search(name)]:
-            return f"the model lacks its {spare[0]}. Give the model that it was saved from"
-        return None
-
-
-def _modules(names: Iterable[str], depth: int) -> str:
-    return some_of(list(dict.fromkeys(".".join(name.split(".")[:depth]) for name in names)))
-
-
-def _compare(model: nn.Module, weights: Weights, classes: int) -> _Comparison:
-    match = find_state(weights.state, _own_state(model))
-    comparison = _Comparison(model, match, classes)
-    if comparison.other_architecture() and (adapted := adapted_by_timm(model, match.state)):
-        second = _Comparison(model, match._replace(state=adapted), classes)
-        if not second.other_architecture():
-            log.info("timm has fitted %s to this model and size, as it does with published weights.", weights.file)
-            return second
-    return comparison
+        """Return the number of classes of the stored head, or None if the file has no weights for the model's head."""
+        if not (head := find_head(model)):
+            return None
+        name, layer = head.popitem()
+        match = _compare(model, self, len(layer.weight)).match
+        stored = match.state.get(match.normalise(f"{name}.weight"))
+        return None if stored is None else len(stored)
 
 
 def load_weights(model: nn.Module, weights: Weights, classes: int, may_reset_head: bool) -> bool:
-    """Returns whether the head was left as it was initialised, because the file has another or none."""
-    found, file = _compare(model, weights, classes), weights.file
-    if reason := found.other_architecture():
-        raise UserError(f"{file} is not for this model: {reason}. Check the architecture.")
-    if not may_reset_head and (reason := found.other_head()):
-        raise UserError(f"{file} cannot be loaded whole: {reason}.")
+    """Load the weights, and return True if the head keeps its initial values because the file has no matching head."""
+    comparison, file = _compare(model, weights, classes), weights.file
+    if reason := comparison.backbone_mismatch():
+        adapted = adapt_with_timm(model, comparison.match.state)
+        comparison = _Comparison(model, comparison.match._replace(state=adapted or {}), classes)
+        if not adapted or comparison.backbone_mismatch():
+            raise UserError(f"{file} does not match this model: {reason}. Check the architecture.")
+        log.info("timm adapted %s to this model and image size, as it does for pretrained weights.", file)
+    if not may_reset_head and (reason := comparison.head_mismatch()):
+        raise UserError(f"{file} cannot be loaded completely: {reason}.")
 
-    match, reset = found.match, [*found.missing, *found.misfits]
-    left_out = [*(match.prefix + name.removeprefix(match.own_prefix) for name in found.spare), *match.others]
-    if left_out:
-        place = f"below {match.prefix.removesuffix('.')}" if match.prefix else "at the top"
-        depth = match.prefix.count(".") + 1
-        log.info("The model's weights are %s in %s. Left out: %s", place, file, _modules(left_out, depth))
-    if reset:
+    match = comparison.match
+    _log_ignored(match, comparison.unexpected, file)
+    if reset := [*comparison.missing, *comparison.wrong_shape]:
         log.info("%s has no head for %d classes, so these were reset: %s", file, classes, some_of(reset))
-    stored = {name: value for name, value in match.state.items() if name not in found.misfits}
-    model.load_state_dict({name: stored.get(plain_name(name), value) for name, value in model.state_dict().items()})
+    stored = {name: value for name, value in match.state.items() if name not in comparison.wrong_shape}
+    model.load_state_dict({key: stored.get(match.normalise(key), value) for key, value in model.state_dict().items()})
     return bool(reset)
+
+
+# Matching the keys of a file to those of the model
+
+
+def all_tensors(content: Any, prefix: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors of nested dicts, named by their dotted key paths. A pickled module yields its state dict."""
+    if isinstance(content, Tensor):
+        yield prefix.removesuffix("."), content
+    elif isinstance(content, dict) and id(content) not in parents:
+        attributes = getattr(content, "__dict__", {})
+        for items in content, *(attributes.get(name) or {} for name in ("_parameters", "_buffers", "_modules")):
+            for key, value in items.items():
+                yield from all_tensors(value, f"{prefix}{key}.", (*parents, id(content)))
+
+
+class _KeyMatch(NamedTuple):
+    """How the keys of a file correspond to those of a model. The defaults mean that they are the same."""
+
+    state: dict[str, Tensor]
+    """The file's tensors under `file_prefix`, renamed to the model's normalised keys."""
+    normalise: Callable[[str], str] = lambda key: key
+    file_prefix: str = ""
+    model_prefix: str = ""
+    """The submodule that the file is for, such as `backbone.`. It is empty for the whole model."""
+    other_keys: tuple[str, ...] = ()
+    """The file's keys outside `file_prefix`."""
+
+
+def _strip_wrappers(key: str) -> str:
+    return WRAPPER_PREFIXES.sub("", key)
+
+
+def _prefixes(key: str) -> list[str]:
+    """For `a.b.c`, return the empty prefix, `a.` and `a.b.`."""
+    return ["", *(key[: dot.end()] for dot in re.finditer(r"\.", key))]
+
+
+def _match_keys(stored: Mapping[str, Tensor], model: nn.Module) -> _KeyMatch:
+    """Find the prefixes in the file and in the model under which most names and shapes agree.
+
+    If several copies of the model match equally well, the first that is not an EMA or a teacher is used.
+    """
+    stored = {_strip_wrappers(key): value for key, value in stored.items()}
+    expected = {_strip_wrappers(key): value for key, value in model.state_dict().items()}
+    # The file may be for the whole model, or for a submodule with more than half of its tensors.
+    tensor_counts = Counter(prefix for key in expected for prefix in _prefixes(key))
+    model_prefixes = [prefix for prefix, count in tensor_counts.items() if count > len(expected) / 2]
+    votes: Counter[tuple[str, str]] = Counter()
+    for model_prefix in model_prefixes:
+        for key, value in stored.items():
+            for file_prefix in _prefixes(key):
+                if (target := expected.get(model_prefix + key.removeprefix(file_prefix))) is not None:
+                    votes[file_prefix, model_prefix] += 2 if target.shape == value.shape else 1
+    file_prefix, model_prefix = max(
+        votes, key=lambda pair: (votes[pair], not SECONDARY_COPY.search(pair[0])), default=("", "")
+    )
+    state = {
+        model_prefix + key.removeprefix(file_prefix): x for key, x in stored.items() if key.startswith(file_prefix)
+    }
+    other_keys = tuple(key for key in stored if not key.startswith(file_prefix))
+    return _KeyMatch(state, _strip_wrappers, file_prefix, model_prefix, other_keys)
+
+
+def _log_ignored(match: _KeyMatch, unexpected: list[str], file: str) -> None:
+    ignored = [*(match.file_prefix + key.removeprefix(match.model_prefix) for key in unexpected), *match.other_keys]
+    if ignored:
+        location = f"under {match.file_prefix.removesuffix('.')}" if match.file_prefix else "at the top level"
+        depth = match.file_prefix.count(".") + 1
+        modules = dict.fromkeys(".".join(key.split(".")[:depth]) for key in ignored)
+        log.info("The model's weights are %s in %s. Ignored: %s", location, file, some_of(list(modules)))
+
+
+# Checking that the tensors fit
+
+
+class _Comparison:
+    """The differences between a model's state dict and the matched tensors of a file."""
+
+    def __init__(self, model: nn.Module, match: _KeyMatch, classes: int) -> None:
+        self.match, self.classes = match, classes
+        self.expected = {match.normalise(key): value for key, value in model.state_dict().items()}
+        stored = match.state
+        buffers = {match.normalise(key) for key, _ in model.named_buffers()}  # This includes non-persistent ones.
+        # Files from before torch 0.4.1 have no num_batches_tracked.
+        self.missing = [key for key in self.expected if key not in stored and not key.endswith("num_batches_tracked")]
+        self.unexpected = [key for key in stored if key not in self.expected and key not in buffers]
+        self.wrong_shape = [key for key, value in self.expected.items() if stored.get(key, value).shape != value.shape]
+        self.tensor_counts = Counter(map(self._top_module, self.expected))
+        # A top-level module with the classifier in it counts as the head, unless it holds most of the model.
+        with_classifier = {self._top_module(match.normalise(f"{name}.weight")) for name in find_head(model, classes)}
+        self.head_modules = {name for name in with_classifier if self.tensor_counts[name] <= len(self.expected) / 2}
+        self.missing_in_backbone = [key for key in self.missing if self._top_module(key) not in self.head_modules]
+
+    def _top_module(self, key: str) -> str:
+        return key.removeprefix(self.match.model_prefix).partition(".")[0]
+
+    def _extends_backbone(self, key: str) -> bool:
+        """Tell a deeper network's key (ResNet-34's extra blocks, or a `layer5`) from an add-on such as a projector."""
+        module = self._top_module(key)
+        if module in self.tensor_counts:
+            return module not in self.head_modules
+        unnumbered = {name.rstrip("0123456789") for name in self.tensor_counts}
+        return module.rstrip("0123456789") in unnumbered and self.match.state[key].ndim > 2
+
+    def _describe_shapes(self, key: str) -> str:
+        stored, expected = tuple(self.match.state[key].shape), tuple(self.expected[key].shape)
+        return f"{key} is {stored} in the file but {expected} in the model"
+
+    def backbone_mismatch(self) -> str | None:
+        """Return why the file is for another architecture, or None if at most the head differs."""
+        if missing := self.missing_in_backbone:
+            return f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}"
+        if extra := list(filter(self._extends_backbone, self.unexpected)):
+            return f"it has {len(extra)} tensors that the model lacks, such as {extra[0]}"
+        layers = {key.rpartition(".")[0] for key in self.wrong_shape}
+        for key in self.wrong_shape:
+            stored, expected = self.match.state[key].shape, self.expected[key].shape
+            # Only the number of classes may differ, in at most two layers: a distilled DeiT has two heads.
+            if stored[1:] != expected[1:] or expected[:1] != (self.classes,) or len(layers) > 2:
+                return self._describe_shapes(key)
+        return None
+
+    def head_mismatch(self) -> str | None:
+        """Return why the loaded model would not reproduce the saved model's logits, or None if it would."""
+        if self.wrong_shape:
+            shapes = self._describe_shapes(self.wrong_shape[0])
+            return f"{shapes}. Its head has another number of classes: check --num_classes"
+        if self.missing:
+            return f"it has no {self.missing[0]}. Fine-tune it first, or use the architecture that it was saved from"
+        if extra := [key for key in self.unexpected if not TRAINING_ONLY.search(key)]:
+            return f"the model has no {extra[0]}. Use the architecture that the file was saved from"
+        return None
+
+
+def _compare(model: nn.Module, weights: Weights, classes: int) -> _Comparison:
+    if weights.has_exact_names:
+        comparison = _Comparison(model, _KeyMatch(weights.state), classes)
+        # Backbone keys are missing if --arch names a wrapper around the saved model. Only then are keys matched.
+        if not comparison.missing_in_backbone:
+            return comparison
+    return _Comparison(model, _match_keys(weights.state, model), classes)

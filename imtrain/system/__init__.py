@@ -1,1 +1,1 @@
-"""Errors, files and hardware."""
+"""Errors, files, hardware and process-wide settings."""

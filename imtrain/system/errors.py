@@ -1,4 +1,4 @@
-"""The ways a command ends early, and the exit status of each."""
+"""Exceptions, exit statuses, and helpers for error messages."""
 
 import contextlib
 import difflib
@@ -11,46 +11,47 @@ from typing import NoReturn
 from imtrain.system.startup import skip_collection_at_exit
 
 BAD_FLAGS = 2
-NOT_FINISHED = 75  # EX_TEMPFAIL: nothing is wrong, run the command again.
+NOT_FINISHED = 75  # EX_TEMPFAIL: the run was stopped cleanly, and can be resumed.
 INTERRUPTED = 130
 
 
 class UserError(Exception):
-    """Something the user can mend. The message names the cause and the remedy, and is shown without a traceback."""
+    """An error that the user can fix. The message names the cause and the remedy, and is shown without a traceback."""
 
 
 class FlagError(UserError):
-    """The flags are wrong in themselves, whatever the data and the machine."""
+    """The flags are invalid, regardless of the data and the machine."""
 
 
 class DataError(UserError):
-    """A run that is under way cannot go on for lack of its files. All ranks raise it together, so it can be saved."""
+    """The data became unreadable during a run. All ranks raise this together, so that a checkpoint can be saved."""
 
 
 class Stopped(BaseException):
-    """A signal ended the run, and its state is on disk. Like KeyboardInterrupt, it passes `except Exception`."""
+    """A signal stopped the run, and its state was saved. As with KeyboardInterrupt, `except Exception` misses it."""
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an exception's message, or its type if it has no message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def some_of(names: Sequence[str], most: int = 5) -> str:
-    """The first few, for a message."""
-    listed = ", ".join(names[:most])
-    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
+def some_of(names: Sequence[str], limit: int = 5) -> str:
+    """Join the first few names for a message, and count the rest."""
+    listed = ", ".join(names[:limit])
+    return f"{listed} and {len(names) - limit:,} more" if len(names) > limit else listed
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence with the nearest known word, or nothing."""
+    """Return a "Did you mean" sentence with the closest known word, or an empty string if none is close."""
     matches = difflib.get_close_matches(word, list(known), 1, cutoff)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def exit_now(status: int, message: str = "") -> NoReturn:
-    """Leave without exit handlers, which would wait for ranks that are not coming."""
+    """Exit without running exit handlers, which could wait forever for other ranks."""
     try:
-        with contextlib.suppress(OSError):  # Its reader, such as `tee`, may have gone.
+        with contextlib.suppress(OSError):  # The pipe's reader, such as `tee`, may have exited.
             sys.stdout.flush()
         sys.stderr.write(message)
         sys.stderr.flush()
@@ -59,7 +60,7 @@ def exit_now(status: int, message: str = "") -> NoReturn:
 
 
 def run_command(main: Callable[[list[str]], object]) -> None:
-    """Call `main` with the command line, and turn what it raises into a message and an exit status."""
+    """Call `main` with the command-line arguments, and turn any exception into a message and an exit status."""
     try:
         main(sys.argv[1:])
     except Stopped:

@@ -1,4 +1,4 @@
-"""The process-wide settings that a run changes, and how to put them back for a program that goes on."""
+"""The process-wide settings that a run changes, and their restoration for callers of the Python API."""
 
 import contextlib
 import logging
@@ -14,13 +14,13 @@ from imtrain.system import linux
 from imtrain.system.errors import UserError
 from imtrain.system.hardware import is_forked_child
 
-# What a run sets for torch.distributed, Horovod and cuBLAS.
-VARIABLE_PREFIXES = ("MASTER_", "GLOO_", "HOROVOD_", "CUBLAS_")
-_TRAINING = threading.Lock()
+# The environment variables that a run sets for torch.distributed, Horovod and cuBLAS.
+ENV_PREFIXES = ("MASTER_", "GLOO_", "HOROVOD_", "CUBLAS_")
+_TRAINING_LOCK = threading.Lock()
 
 
 def seed_libraries(seed: int) -> None:
-    """Seed the global CPU generators, which torchvision, timm and models draw from."""
+    """Seed the global CPU generators, which torchvision, timm and user models rely on."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -38,14 +38,15 @@ def use_deterministic_kernels() -> None:
 
 
 def keeping_freed_memory(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """When computing on the CPU, keep the memory of freed tensors for reuse inside a `with` block."""
     return linux.keeping_large_buffers() if device.type == "cpu" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def restored_generators() -> Iterator[None]:
-    """Leave the global random generators as they were."""
+    """Restore the state of the global random generators after the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # This must not start CUDA.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # Avoid initialising CUDA.
     try:
         with torch.random.fork_rng(gpus):
             yield
@@ -54,8 +55,8 @@ def restored_generators() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _restore_variables(before: dict[str, str]) -> None:
-    for name in [name for name in os.environ if name.startswith(VARIABLE_PREFIXES)]:
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in [name for name in os.environ if name.startswith(ENV_PREFIXES)]:
         if name in before:
             os.environ[name] = before[name]
         else:
@@ -79,7 +80,7 @@ def _restore_handlers(logger: logging.Logger, handlers: list[logging.Handler]) -
 
 @contextlib.contextmanager
 def torch_defaults() -> Iterator[None]:
-    """Compute as in a new process, whichever of torch's modes the caller is in."""
+    """Run the block with torch's defaults, whatever the caller's inference mode, autocast, device and dtype are."""
     with torch.inference_mode(False), contextlib.ExitStack() as modes:
         for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             modes.enter_context(torch.autocast(device_type, enabled=False))
@@ -88,7 +89,7 @@ def torch_defaults() -> Iterator[None]:
         if (dtype := torch.get_default_dtype()) != torch.float32:
             modes.callback(torch.set_default_dtype, dtype)
             torch.set_default_dtype(torch.float32)
-        if is_forked_child():  # OpenMP would wait for ever for threads that only the parent has.
+        if is_forked_child():  # OpenMP would wait forever for threads that exist only in the parent.
             modes.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         yield
@@ -96,21 +97,21 @@ def torch_defaults() -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_run_in_process() -> Iterator[None]:
-    """Two runs would share the random generators, the log and the lock on a folder."""
-    if not _TRAINING.acquire(blocking=False):
-        raise UserError("imtrain.train() is already running in this process. Give each run a process of its own.")
+    """Allow one run at a time per process. Two would share the random generators, the logger and the POSIX locks."""
+    if not _TRAINING_LOCK.acquire(blocking=False):
+        raise UserError("imtrain.train() is already running in this process. Start each run in a separate process.")
     try:
         yield
     finally:
-        _TRAINING.release()
+        _TRAINING_LOCK.release()
 
 
 @contextlib.contextmanager
 def restored_settings() -> Iterator[None]:
-    """Let a run change what it likes, and afterwards give the caller's program its own settings back."""
+    """Restore the caller's environment, torch settings, random generators and logging after the block."""
     logger = logging.getLogger("imtrain")
     with contextlib.ExitStack() as undo, restored_generators():
-        undo.callback(_restore_variables, dict(os.environ))
+        undo.callback(_restore_environment, dict(os.environ))
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         undo.callback(_restore_determinism, *_determinism())

@@ -2,23 +2,14 @@
 
 from typing import NamedTuple
 
-# Whole-number arithmetic that Python has no name for.
-
-
-def ceil_div(total: int, size: int) -> int:
-    """How many parts of `size` it takes to hold `total`."""
-    return (total + size - 1) // size
-
-
-# The size of an image.
-
-
-RESIZE_STAGES = 4  # Of --progressive_resize.
+RESIZE_STAGES = 4  # The number of sizes that --progressive_resize trains at.
 PlainSize = int | list[int]
-"""As options and checkpoints hold a size: the side of a square, or height and width."""
+"""A size as options and checkpoints store it: the side of a square, or [height, width]."""
 
 
 class Size(NamedTuple):
+    """The size of an image in pixels."""
+
     height: int
     width: int
 
@@ -39,8 +30,13 @@ class Size(NamedTuple):
         return self.width / self.height
 
     def scaled_to(self, other: PlainSize) -> "Size":
-        """One number is the short side of a size of this shape."""
+        """Return `other` as a Size. A single number sets the shorter side and keeps this aspect ratio."""
         return Size(*(round(side * other / min(self)) for side in self)) if isinstance(other, int) else Size(*other)
 
     def __str__(self) -> str:
         return str(self.height) if self.height == self.width else f"{self.height}x{self.width}"
+
+
+def ceil_div(total: int, size: int) -> int:
+    """Divide `total` by `size`, rounding up."""
+    return (total + size - 1) // size

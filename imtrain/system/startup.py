@@ -11,17 +11,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-# Python's garbage collector makes importing torch and timm a third slower, and adds a second to the exit.
+SCRIPT_NAMES = ("global_utils", "utils", "train")  # Each script imports only those before it.
 
 
 def collect_rarely() -> None:
-    """For a command, before its imports."""
+    """Make garbage collection rare. At the default threshold, importing torch and timm takes a third longer."""
     gc.set_threshold(100_000)
 
 
 @contextlib.contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """For a user's program, which gets its setting back."""
+    """Make garbage collection rare inside the block, and then restore the caller's threshold."""
     before = gc.get_threshold()
     collect_rarely()
     try:
@@ -31,31 +31,26 @@ def collecting_rarely() -> Iterator[None]:
 
 
 def skip_collection_at_exit() -> None:
-    """For a command that has succeeded. Exit handlers still run, and open files are still flushed."""
+    """Skip the final garbage collection, which takes a second. Exit handlers still run, and files are flushed."""
     gc.freeze()
     if sys.stderr:
         atexit.register(_hide_native_stderr)
 
 
 def _hide_native_stderr() -> None:
-    """Triton's C++ bindings would list their uncollected objects as leaks. Python's own messages still show."""
+    """Silence Triton's C++ bindings, which report uncollected objects as leaks. Python's stderr still works."""
     sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-# Find train.py, global_utils.py and utils.py, and import them into a program that has its own `train` or `utils`.
-
-
-SCRIPT_NAMES = ("global_utils", "utils", "train")  # Each imports only those before it.
-
-
 def scripts_folder() -> Path:
-    """A wheel carries the scripts inside the package. In a checkout they stand beside it."""
+    """Return the folder of train.py: inside the package in a wheel, and next to the package in a checkout."""
     package = Path(__file__).parent.parent
     return package / "scripts" if (package / "scripts").is_dir() else package.parent
 
 
 def import_file(name: str, file: Path) -> ModuleType:
+    """Import a Python file under the given module name."""
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -66,8 +61,11 @@ def import_file(name: str, file: Path) -> ModuleType:
 
 @functools.cache
 def import_scripts() -> dict[str, ModuleType]:
-    """Under names of their own. The short names are theirs only while they import each other."""
-    programs_own = {name: sys.modules.pop(name) for name in SCRIPT_NAMES if name in sys.modules}
+    """Import the three scripts under private names, so that they cannot clash with a caller's `train` or `utils`.
+
+    They have their short names only while they import each other.
+    """
+    caller_modules = {name: sys.modules.pop(name) for name in SCRIPT_NAMES if name in sys.modules}
     try:
         for name in SCRIPT_NAMES:
             sys.modules[name] = import_file(f"imtrain_script_{name}", scripts_folder() / f"{name}.py")
@@ -75,4 +73,4 @@ def import_scripts() -> dict[str, ModuleType]:
     finally:
         for name in SCRIPT_NAMES:
             sys.modules.pop(name, None)
-        sys.modules.update(programs_own)
+        sys.modules.update(caller_modules)

@@ -1,4 +1,4 @@
-"""Initial weights, loaded weights and model files."""
+"""Weight initialisation, pretrained weights and model files."""
 
 import json
 import os
@@ -8,11 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torchvision
-from helpers import (
-    MODELS,
-    refusal,
-    train,
-)
+from helpers import MODELS, refusal, train
 from nets import Net
 
 
@@ -23,7 +19,7 @@ def test_weight_init(base, out, method, std):
 
 
 @pytest.mark.parametrize("wrapping", ["bare", "state_dict", "model", "safetensors"])
-def test_loaded_weights_stay_and_a_head_of_another_size_is_reset(base, tmp_path, out, wrapping):
+def test_loaded_weights_are_kept_and_a_head_of_another_size_is_reset(base, tmp_path, out, wrapping):
     source = Net(7).state_dict()
     named, file = {f"module._orig_mod.{name}": value for name, value in source.items()}, tmp_path / f"w.{wrapping}"
     if wrapping == "safetensors":
@@ -37,7 +33,7 @@ def test_loaded_weights_stay_and_a_head_of_another_size_is_reset(base, tmp_path,
     assert torch.equal(run.weights["head.weight"], torch.full((3, 16), 0.25))
 
 
-def test_published_weights_bring_their_preprocessing_and_get_a_new_head(data, tmp_path, out):
+def test_pretrained_weights_bring_their_preprocessing_and_get_a_new_head(data, tmp_path, out):
     source = torchvision.models.squeezenet1_1().state_dict()
     (hub := tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(source, hub / os.path.basename(torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url))
@@ -51,12 +47,12 @@ def test_published_weights_bring_their_preprocessing_and_get_a_new_head(data, tm
 def test_model_files(base, tmp_path):
     run = train(tmp_path / "argv", *base, "--arch", f"{MODELS}:with_argv", "--channels", 4, "--num_classes", 5)
     assert run.weights["head.weight"].shape == (5, 10)
-    shutil.copy(MODELS, tmp_path / "utils.py")  # The user's own, of the same name as ours.
+    shutil.copy(MODELS, tmp_path / "utils.py")  # The user's module has the same name as imtrain's script.
     (tmp_path / "mine.py").write_text("from utils import Net")
     assert train(tmp_path / "beside", *base, "--arch", f"{tmp_path}/mine.py:Net").result["count"] == 21
 
 
-def test_a_model_file_gets_the_settled_options_and_cannot_change_them(data, tmp_path, out):
+def test_a_model_file_gets_the_resolved_options_and_cannot_change_them(data, tmp_path, out):
     code = "import json, nets\ndef build(num_classes, opt):\n    print('opt', json.dumps(vars(opt)))\n"
     (tmp_path / "mine.py").write_text(code + "    opt.epochs, opt.mean[0] = 9, 9\n    return nets.Net(num_classes)")
     flags = ["--data_dir", data, "--input_image_size", 8, "--batch_size", 64, "--epochs", 1]
@@ -67,7 +63,7 @@ def test_a_model_file_gets_the_settled_options_and_cannot_change_them(data, tmp_
 
 
 def test_the_log_says_when_the_model_is_altered(base, trained, tmp_path):
-    assert "plain one" not in trained.output and "1x1 maps" not in trained.output
+    assert "channels_last, so" not in trained.output and "1x1 maps" not in trained.output
     flat = train(tmp_path / "view", *base, "--arch", f"{MODELS}:Flat")
-    assert flat.output.count("runs in the plain one") == 1 and flat.result["count"] == 21
+    assert flat.output.count("channels_last, so") == 1 and flat.result["count"] == 21
     assert "the same result: second.0\n" in train(tmp_path / "small", *base, "--input_image_size", 4).output

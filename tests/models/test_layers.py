@@ -1,4 +1,4 @@
-"""Layers that imtrain computes in its own way give the results of the plain ones."""
+"""imtrain's replacement layers give the same results as torch's."""
 
 import copy
 
@@ -19,22 +19,22 @@ def seeded():
 def outputs_gradients_and_buffers(model, images):
     logits = model(images)
     logits.square().sum().backward()
-    return logits, [weight.grad for weight in model.parameters()], list(model.buffers())
+    return logits, [parameter.grad for parameter in model.parameters()], list(model.buffers())
 
 
 def test_synced_batch_norm_leaves_timms_fused_layers_unchanged():
     model, images = timm.create_model("test_efficientnet", num_classes=4), torch.randn(8, 3, 64, 64)
     assert any(isinstance(layer, timm.layers.BatchNormAct2d) for layer in model.modules())
-    wanted = outputs_gradients_and_buffers(copy.deepcopy(model), images)
+    expected = outputs_gradients_and_buffers(copy.deepcopy(model), images)
     with _SyncedBatchNorm(ProcessGroup()):
-        found = outputs_gradients_and_buffers(model, images)
-    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+        actual = outputs_gradients_and_buffers(model, images)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (1, 2), (3, 3)])
 @pytest.mark.parametrize("stride", [1, 2, 3])
-def test_skipping_padding_taps_changes_nothing(shape, stride):
+def test_small_map_convolution_equals_conv2d(shape, stride):
     conv, images = torch.nn.Conv2d(4, 6, 3, stride, 1), torch.randn(5, 4, *shape)
-    wanted = outputs_gradients_and_buffers(copy.deepcopy(conv), images)
+    expected = outputs_gradients_and_buffers(copy.deepcopy(conv), images)
     conv.__class__ = SmallMapConv2d
-    torch.testing.assert_close(outputs_gradients_and_buffers(conv, images), wanted)
+    torch.testing.assert_close(outputs_gradients_and_buffers(conv, images), expected)

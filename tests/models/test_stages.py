@@ -1,4 +1,4 @@
-"""Stages, freezing, rates by depth and recomputed activations."""
+"""Heads, stages, freezing, layer-wise learning rate decay and gradient checkpointing."""
 
 import pytest
 import timm
@@ -8,7 +8,8 @@ import torchvision
 from helpers import difference, train
 
 from global_utils import parse_cmd_options
-from imtrain.models.inspect import find_stages, lr_scales
+from imtrain.models.build import enable_grad_checkpointing
+from imtrain.models.inspect import find_stages, head_input, lr_scales
 from imtrain.training.optimizers import get_optimizer
 
 
@@ -24,7 +25,7 @@ from imtrain.training.optimizers import get_optimizer
         ("timm:swin_tiny_patch4_window7_224", 4, "patch_embed.norm.bias", "layers.0.blocks.1.norm1.bias", "head.fc"),
     ],
 )
-def test_the_stages_of_unedited_networks(name, count, in_stem, in_first, head):
+def test_the_stages_of_library_models(name, count, in_stem, in_first, head):
     with torch.device("cpu" if ":" in name else "meta"):
         model = timm.create_model(name[5:]) if ":" in name else torchvision.models.get_model(name)
     found = find_stages(model, 1000)
@@ -32,18 +33,25 @@ def test_the_stages_of_unedited_networks(name, count, in_stem, in_first, head):
     assert in_stem in found.stem and in_first in found.stages[0]
 
 
+def test_embeddings_come_from_the_head_that_runs_wherever_it_was_registered():
+    layers = {"head": torch.nn.Linear(5, 3), "body": torch.nn.Linear(4, 5), "aux": torch.nn.Linear(4, 3)}
+    model, inputs = torch.nn.ModuleDict(layers), torch.randn(2, 4)
+    model.forward = lambda x: model.head(model.body(x))
+    assert torch.equal(head_input(model, inputs, 3), model.body(inputs))
+
+
 @pytest.mark.parametrize("name", ["test_vit", "resnet18", "convnext_atto"])
-def test_layer_decay_and_undecayed_weights_are_timms(name):
+def test_layer_decay_and_weight_decay_groups_match_timm(name):
     model = timm.create_model(name, num_classes=3)
     theirs = timm.optim.param_groups_layer_decay(
         model, 0.1, model.no_weight_decay() if "vit" in name else (), layer_decay=0.7
     )
     opt = parse_cmd_options(["--wd", "0.1"])
     ours = get_optimizer(model, opt, lr_scale=lr_scales(model, 3, 0.7, 1).get).param_groups
-    wanted, found = (
+    expected, found = (
         {w: (g["lr_scale"], g["weight_decay"]) for g in groups for w in g["params"]} for groups in (theirs, ours)
     )
-    assert found == wanted and (name != "test_vit" or found[model.pos_embed][1] == 0)
+    assert found == expected and (name != "test_vit" or found[model.pos_embed][1] == 0)
 
 
 @pytest.fixture
@@ -56,14 +64,14 @@ def resnet(base, tmp_path):
 
 
 @pytest.mark.parametrize(("setting", "changing"), [("2", ("layer3", "layer4", "fc")), ("backbone", ("fc",))])
-def test_frozen_weights_and_statistics_stay(resnet, out, setting, changing):
+def test_frozen_parameters_and_batch_norm_buffers_do_not_change(resnet, out, setting, changing):
     before, flags = resnet
     after = train(out, *flags, "--freeze", setting, "--epochs", 2, "--ema").weights
     changed = [name for name in before if not torch.equal(before[name], after[name])]
     assert changed == [name for name in before if name.startswith(changing)]
 
 
-def test_each_layer_moves_by_its_share_of_the_rate(resnet, tmp_path):
+def test_each_layers_update_is_scaled_by_its_learning_rate_multiplier(resnet, tmp_path):
     before, flags = resnet
     flags += ["--batch_size", 45]
     plain = train(tmp_path / "plain", *flags).weights
@@ -79,15 +87,13 @@ def saved_bytes(model):
     return sum(kept)
 
 
-def test_recomputed_activations_save_memory_and_give_the_same_weights(base, tmp_path):
-    from imtrain.models.inspect import recompute_activations
-
+def test_grad_checkpointing_saves_memory_and_gives_the_same_weights(base, tmp_path):
     flags = [*base, "--arch", "timm:test_vit", "--input_image_size", 32, "--model_kwargs", "drop_path_rate=0.2"]
     assert (
         difference(train(tmp_path / "a", *flags, "--grad_checkpointing").weights, train(tmp_path / "b", *flags).weights)
         < 1e-6
     )
     model = timm.create_model("test_vit", img_size=32)
-    whole = saved_bytes(model)
-    recompute_activations(model)
-    assert saved_bytes(model) < whole / 2
+    without_checkpointing = saved_bytes(model)
+    enable_grad_checkpointing(model)
+    assert saved_bytes(model) < without_checkpointing / 2

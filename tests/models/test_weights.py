@@ -1,9 +1,10 @@
-"""Files of weights as other tools save them, and model files as people write them."""
+"""Loading weights that imtrain or other tools saved, and importing users' model files."""
 
 import argparse
 import collections
 import enum
 import functools
+import os
 import pathlib
 import subprocess
 import zipfile
@@ -18,7 +19,7 @@ from nets import Net
 from torch import nn
 
 from imtrain.models.tensor_files import DamagedFileError, read_tensor_file
-from imtrain.models.weights import load_weights
+from imtrain.models.weights import Weights, load_weights
 from imtrain.results.checkpoint import read_weights
 from imtrain.system.errors import UserError
 
@@ -26,19 +27,19 @@ VIT = "test_vit.r160_in1k"
 
 
 class Settings(dict):
-    """As Lightning's AttributeDict."""
+    """A dict subclass, like Lightning's AttributeDict."""
 
 
 class Mode(enum.Enum):
     FAST = 1
 
 
-def under(prefix, state):
+def prefixed(prefix, state):
     return {prefix + name: value for name, value in state.items()}
 
 
-def loaded(model, content, tmp_path, classes=3, may_reset_head=False, **saving):
-    torch.save(content, tmp_path / "w.pth", **saving)
+def save_and_load(model, content, tmp_path, classes=3, may_reset_head=False, **save_options):
+    torch.save(content, tmp_path / "w.pth", **save_options)
     return load_weights(model, read_weights(tmp_path / "w.pth").weights, classes, may_reset_head)
 
 
@@ -60,34 +61,35 @@ def loaded(model, content, tmp_path, classes=3, may_reset_head=False, **saving):
             "optimizer": torch.optim.SGD(net.parameters()),
             "log": collections.defaultdict(list, a=[1]),
         },
-        lambda net: under("teacher.", Net(3).state_dict()) | under("student.", net.state_dict()),
+        lambda net: prefixed("teacher.", Net(3).state_dict()) | prefixed("student.", net.state_dict()),
         lambda net: {"best": np.float64(0.5), "losses": np.ones(3), "model_state_dict": net.state_dict()},
         lambda net: {
             "hyper_parameters": Settings(lr=1),
-            "state_dict": under("net.", net.state_dict()) | {"loss.weight": torch.ones(3)},
+            "state_dict": prefixed("net.", net.state_dict()) | {"loss.weight": torch.ones(3)},
         },
         lambda net: {
-            "state": {"nets": {"mine": under("module.", net.state_dict())}},
+            "state": {"nets": {"mine": prefixed("module.", net.state_dict())}},
             "optimizer": {"state": {0: {"step": torch.ones(())}}},
         },
         lambda net: {
-            "state_dict": under("module.encoder_q.", net.state_dict()) | under("module.encoder_k.", Net(3).state_dict())
+            "state_dict": prefixed("module.encoder_q.", net.state_dict())
+            | prefixed("module.encoder_k.", Net(3).state_dict())
         },
     ],
 )
-def test_the_state_is_found_by_the_models_own_names(tmp_path, wrap, is_zip):
+def test_the_state_dict_is_found_under_any_prefix(tmp_path, wrap, is_zip):
     source, model = Net(3), Net(3)
-    assert not loaded(model, wrap(source), tmp_path, _use_new_zipfile_serialization=is_zip)
+    assert not save_and_load(model, wrap(source), tmp_path, _use_new_zipfile_serialization=is_zip)
     assert difference(model.state_dict(), source.state_dict()) == 0
 
 
-def test_a_model_that_was_saved_whole_gives_its_weights(tmp_path):
+def test_weights_are_extracted_from_a_pickled_model(tmp_path):
     source, model = Net(3), Net(3)
-    assert not loaded(model, source, tmp_path) and difference(model.state_dict(), source.state_dict()) == 0
+    assert not save_and_load(model, source, tmp_path) and difference(model.state_dict(), source.state_dict()) == 0
 
 
-def test_a_whole_file_that_cannot_be_read_safely_is_not_called_damaged(tmp_path):
-    torch.save({}, tmp_path / "script.pt")  # torch can no longer write TorchScript, but still recognises it.
+def test_an_intact_file_that_cannot_be_read_safely_is_not_reported_as_damaged(tmp_path):
+    torch.save({}, tmp_path / "script.pt")  # torch cannot write TorchScript, but still recognises it.
     with zipfile.ZipFile(tmp_path / "script.pt", "a") as archive:
         archive.writestr("script/constants.pkl", b"")
     with pytest.raises(RuntimeError, match="TorchScript"):
@@ -110,11 +112,11 @@ def test_the_legacy_format_gives_the_saved_tensors(tmp_path, protocol):
     torch.testing.assert_close(read_tensor_file(tmp_path / "w.pth").content, content, rtol=0, atol=0)
 
 
-def test_a_legacy_file_that_is_cut_off_anywhere_is_called_damaged(tmp_path):
+def test_a_legacy_file_truncated_anywhere_is_reported_as_damaged(tmp_path):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "w.pth", _use_new_zipfile_serialization=False)
-    whole = (tmp_path / "w.pth").read_bytes()
-    for length in range(len(whole)):
-        (tmp_path / "w.pth").write_bytes(whole[:length])
+    intact = (tmp_path / "w.pth").read_bytes()
+    for length in range(len(intact)):
+        (tmp_path / "w.pth").write_bytes(intact[:length])
         with pytest.raises(DamagedFileError):
             read_tensor_file(tmp_path / "w.pth")
 
@@ -126,8 +128,57 @@ def test_nothing_in_a_file_is_run(tmp_path, is_zip):
             return subprocess.call, (["touch", str(tmp_path / "ran")],)
 
     content = {"model": Net(3).state_dict(), "extra": Touch()}
-    assert not loaded(Net(3), content, tmp_path, _use_new_zipfile_serialization=is_zip)
+    assert not save_and_load(Net(3), content, tmp_path, _use_new_zipfile_serialization=is_zip)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_file_that_calls_a_module_that_torch_blocks_is_rejected(tmp_path, is_zip):
+    class MakeFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with pytest.raises(UserError, match="mkdir"):
+        save_and_load(Net(3), {"extra": MakeFolder()}, tmp_path, _use_new_zipfile_serialization=is_zip)
+    assert not (tmp_path / "ran").exists()
+
+
+def exact(model):
+    return Weights(model.state_dict(), "latest.pth", has_exact_names=True)
+
+
+def test_exact_names_are_used_as_they_are():
+    def build():  # Key matching would drop `module.`, and so confuse the two networks.
+        return nn.ModuleDict({"module": nn.ModuleDict({"net": Net(3)}), "net": Net(3)})
+
+    source, model = build(), build()
+    assert not load_weights(model, exact(source), 3, may_reset_head=False)
+    assert difference(model.state_dict(), source.state_dict()) == 0
+
+
+def test_exact_names_allow_another_number_of_classes():
+    source, model = Net(7), Net(3)
+    assert exact(source).classes_for(model) == 7
+    assert load_weights(model, exact(source), 3, may_reset_head=True)
+    assert torch.equal(model.second[0].weight, source.second[0].weight)
+    with pytest.raises(UserError, match="--num_classes"):
+        load_weights(model, exact(source), 3, may_reset_head=False)
+
+
+def test_exact_names_allow_another_image_size():
+    source, model = timm.create_model(VIT), timm.create_model(VIT, img_size=32)
+    assert not load_weights(model, exact(source), 1000, may_reset_head=False)
+    assert torch.equal(model.pos_embed, timm.layers.resample_abs_pos_embed(source.pos_embed, (2, 2)))
+
+
+def test_exact_names_allow_adding_or_removing_a_wrapper():
+    source, wrapper, model = Net(3), nn.ModuleDict({"backbone": Net(3)}), Net(3)
+    assert exact(source).classes_for(wrapper) == 3
+    assert not load_weights(wrapper, exact(source), 3, may_reset_head=False)
+    assert not load_weights(model, exact(wrapper), 3, may_reset_head=False)
+    assert difference(model.state_dict(), source.state_dict()) == 0
+    with pytest.raises(UserError, match="Check the architecture"):
+        load_weights(Net(3, width=4), exact(source), 3, may_reset_head=True)
 
 
 @pytest.mark.parametrize("head", [nn.Identity(), nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 5))])
@@ -135,16 +186,18 @@ def test_a_backbone_loads_without_its_head_and_the_log_says_so(tmp_path, caplog,
     source, model = Net(3), Net(3)
     source.head, source.predictor = head, nn.Linear(5, 5)
     with caplog.at_level("INFO", "imtrain"):
-        assert loaded(model, {"student": under("backbone.", source.state_dict())}, tmp_path, may_reset_head=True)
+        assert save_and_load(
+            model, {"student": prefixed("backbone.", source.state_dict())}, tmp_path, may_reset_head=True
+        )
     assert torch.equal(model.second[0].weight, source.second[0].weight)
     assert "student.backbone.predictor" in caplog.text and "reset: head.weight, head.bias" in caplog.text
     with pytest.raises(UserError, match="no head.weight"):
-        loaded(model, source.state_dict(), tmp_path)
+        save_and_load(model, source.state_dict(), tmp_path)
 
 
-def test_a_file_may_be_for_the_main_part_of_a_model(tmp_path):
+def test_a_file_loads_into_the_backbone_of_a_wrapper_model(tmp_path):
     model, source = nn.ModuleDict({"backbone": Net(3), "out": nn.Linear(3, 3)}), Net(3)
-    assert loaded(model, source.state_dict(), tmp_path, may_reset_head=True)
+    assert save_and_load(model, source.state_dict(), tmp_path, may_reset_head=True)
     assert difference(model["backbone"].state_dict(), source.state_dict()) == 0
 
 
@@ -163,19 +216,19 @@ def stack(depth):
         (lambda: timm.create_model(VIT), lambda: timm.create_model(VIT, depth=7)),
     ],
 )
-def test_a_wrong_architecture_is_refused(tmp_path, ours, theirs):
+def test_a_wrong_architecture_is_rejected(tmp_path, ours, theirs):
     with pytest.raises(UserError, match="Check the architecture"):
-        loaded(ours(), {"model": theirs().state_dict()}, tmp_path, 1000, may_reset_head=True)
+        save_and_load(ours(), {"model": theirs().state_dict()}, tmp_path, 1000, may_reset_head=True)
 
 
-def test_a_tagged_name_brings_its_preprocessing_and_timms_resampling(base, tmp_path, out):
+def test_a_timm_pretrained_tag_brings_its_preprocessing_and_timms_resampling(base, tmp_path, out):
     torch.save(timm.create_model(VIT, num_classes=3).state_dict(), file := tmp_path / "w.pth")
-    wanted = timm.create_model(
+    expected = timm.create_model(
         VIT, True, pretrained_cfg_overlay={"file": file, "num_classes": 3}, num_classes=3, img_size=(32, 64)
     )
     flags = [*base, "--input_image_size", "32x64", "--lr", 0, "--recipe", "scratch"]
     run = train(out, *flags, "--arch", f"timm:{VIT}", "--load_parameters_from", file)
-    assert difference(run.weights, wanted.state_dict()) == 0
+    assert difference(run.weights, expected.state_dict()) == 0
     assert (run.options["mean"], run.options["interpolation"], run.options["input_image_crop"]) == (
         [0.5] * 3,
         "bicubic",

@@ -1,4 +1,4 @@
-"""A GPU that torch cannot use is never passed over in silence, and each failure of a model names its own cause."""
+"""An unusable GPU is always reported, and a model that fails to run gets an error that names the cause."""
 
 import os
 from functools import partial
@@ -14,7 +14,7 @@ V100, A100, RTX_5090 = ("Tesla V100-SXM2-32GB", 7.0), ("NVIDIA A100-SXM4-80GB", 
 
 
 def with_nvidia_smi(folder, *lines):
-    """The environment of a machine whose nvidia-smi is this script."""
+    """Return an environment in which nvidia-smi is a shell script with these lines."""
     put_text(folder / "bin/nvidia-smi", "#!/bin/sh", *lines).chmod(0o755)
     return {"PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
@@ -25,15 +25,15 @@ def with_gpu(folder, gpu, driver):
     return with_nvidia_smi(folder, "case $1 in", *(f"*={key}) echo {x};;" for key, x in answers.items()), "esac")
 
 
-def have_torch_for(cuda, pci_devices=linux.PCI_DEVICES):
-    """A build that sees no GPU, although the user has hidden none."""
+def simulate_torch_build(cuda, pci_devices=linux.PCI_DEVICES):
+    """Simulate a build of torch that sees no GPU, although the user has not hidden any."""
     del os.environ["CUDA_VISIBLE_DEVICES"]
     torch.version.cuda, torch.cuda.is_available = cuda, lambda: False
     linux.PCI_DEVICES = pci_devices
 
 
 @pytest.mark.parametrize(
-    ("gpu", "driver", "cuda", "wanted"),
+    ("gpu", "driver", "cuda", "expected"),
     [
         (A100, "550.54.14", "13.0", ["needs driver 580", "has 550", "cu126"]),
         (A100, "470.256.02", "13.0", ["cu126", "driver 525 or newer"]),
@@ -43,14 +43,14 @@ def have_torch_for(cuda, pci_devices=linux.PCI_DEVICES):
         (A100, "580.65.06", "13.0", ["torch.cuda.init()"]),
     ],
 )
-def test_a_gpu_that_torch_does_not_see_is_refused_with_the_build_to_install(
-    base, tmp_path, out, gpu, driver, cuda, wanted
+def test_a_gpu_that_torch_does_not_see_is_reported_with_the_build_to_install(
+    base, tmp_path, out, gpu, driver, cuda, expected
 ):
-    message = refusal(out, *base, env=with_gpu(tmp_path, gpu, driver), prepare=partial(have_torch_for, cuda))
-    assert all(words in message for words in [gpu[0], "--dist_mode cpu", *wanted]) and not out.exists()
+    message = refusal(out, *base, env=with_gpu(tmp_path, gpu, driver), prepare=partial(simulate_torch_build, cuda))
+    assert all(words in message for words in [gpu[0], "--dist_mode cpu", *expected]) and not out.exists()
 
 
-def test_a_gpu_without_kernels_is_refused_with_the_build_to_install(base, tmp_path, out):
+def test_a_gpu_without_kernels_is_reported_with_the_build_to_install(base, tmp_path, out):
     v100 = partial(simulate, 1, capability=(7, 0), has_kernels=False)
     message = refusal(out, *base, env=with_gpu(tmp_path, V100, "580.65.06"), prepare=v100)
     assert all(words in message for words in ("no kernels", "cu126", "--dist_mode cpu")) and "size" not in message
@@ -60,30 +60,37 @@ NO_DRIVER = "NVIDIA-SMI has failed because it could not communicate with the NVI
 
 
 @pytest.mark.parametrize(
-    ("complaint", "pci_vendor", "outcome"),
+    ("smi_output", "pci_vendor", "outcome"),
     [
-        ("Failed to initialize NVML: Driver/library version mismatch", "0x8086", "refused"),
-        ("Failed to initialize NVML: Unknown Error", "0x8086", "refused"),
-        (NO_DRIVER, "0x10de", "refused"),
-        ("", "0x10de", "warned"),
-        (NO_DRIVER, "0x8086", "trained"),
-        ("No devices were found", "0x10de", "trained"),
+        ("Failed to initialize NVML: Driver/library version mismatch", "0x8086", "error"),
+        ("Failed to initialize NVML: Unknown Error", "0x8086", "error"),
+        (NO_DRIVER, "0x10de", "error"),
+        ("", "0x10de", "warning"),
+        (NO_DRIVER, "0x8086", "silent"),
+        ("No devices were found", "0x10de", "silent"),
     ],
 )
-def test_a_driver_that_does_not_work_is_told_from_a_machine_without_a_gpu(
-    base, tmp_path, out, complaint, pci_vendor, outcome
+def test_a_driver_that_does_not_work_is_distinguished_from_a_machine_without_a_gpu(
+    base, tmp_path, out, smi_output, pci_vendor, outcome
 ):
     put_text(tmp_path / "pci/0000:01:00.0/vendor", pci_vendor)
     put_text(tmp_path / "pci/0000:01:00.0/class", "0x030200")
-    env = with_nvidia_smi(tmp_path, f"echo '{complaint}'", "exit 9")
+    env = with_nvidia_smi(tmp_path, f"echo '{smi_output}'", "exit 9")
     run = train(
-        out, *base, env=env, prepare=partial(have_torch_for, "13.0", tmp_path / "pci"), status=int(outcome == "refused")
+        out,
+        *base,
+        env=env,
+        prepare=partial(simulate_torch_build, "13.0", tmp_path / "pci"),
+        status=int(outcome == "error"),
     )
-    assert ("NVIDIA" in run.output) == (outcome != "trained") and "Traceback" not in run.output
+    assert ("NVIDIA" in run.output) == (outcome != "silent") and "Traceback" not in run.output
 
 
-def test_the_cpu_can_be_asked_for(base, tmp_path):
-    unusable = {"env": with_gpu(tmp_path / "gpu node", A100, "550.54"), "prepare": partial(have_torch_for, "13.0")}
+def test_the_cpu_can_be_requested(base, tmp_path):
+    unusable = {
+        "env": with_gpu(tmp_path / "gpu node", A100, "550.54"),
+        "prepare": partial(simulate_torch_build, "13.0"),
+    }
     runs = [
         train(tmp_path / "flag", *base, "--dist_mode", "cpu", **unusable),
         train(tmp_path / "hidden", *base, env=unusable["env"] | {"CUDA_VISIBLE_DEVICES": ""}),
@@ -92,18 +99,18 @@ def test_the_cpu_can_be_asked_for(base, tmp_path):
 
 
 def test_predict_says_that_it_uses_the_cpu(trained, data, tmp_path):
-    unusable = {"env": with_gpu(tmp_path, A100, "550.54"), "prepare": partial(have_torch_for, "13.0")}
+    unusable = {"env": with_gpu(tmp_path, A100, "550.54"), "prepare": partial(simulate_torch_build, "13.0")}
     output = train(None, trained.folder, data / "val", "--arch", NET, module="imtrain.predict", **unusable).output
     assert "on the CPU" in output and "cu126" in output and output.count(".jpg") == 21
 
 
 @pytest.mark.parametrize(
-    ("memory", "more", "wanted"),
+    ("memory", "more", "expected"),
     [(1000, [], "smaller model"), (20_000, ["--batch_size", 45], "--auto_batch_size")],
 )
-def test_running_out_of_memory_is_called_so(base, out, memory, more, wanted):
+def test_running_out_of_memory_is_reported_as_such(base, out, memory, more, expected):
     message = refusal(out, *base, *more, prepare=partial(simulate, 1, memory=memory))
-    assert "out of memory" in message and wanted in message and "image_size" not in message
+    assert "out of memory" in message and expected in message and "image_size" not in message
 
 
 def test_only_a_model_that_may_need_another_size_is_told_to_change_it(base, out):

@@ -1,4 +1,4 @@
-"""Training needs nothing that only Linux has, and no missing optimisation ends a run."""
+"""Training needs no Linux-only calls, and continues when an optimisation is unavailable."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, difference, events, execute, free_port, have_no_locks, refusal, train, wait_until
 
 OTHER_SYSTEMS = ROOT / "tests/other_systems.py"
-# What gVisor answers to MADV_REMOVE and MADV_POPULATE_WRITE. A stricter sandbox may refuse a memfd too.
+# These are gVisor's errors for MADV_REMOVE and MADV_POPULATE_WRITE. A stricter sandbox may also reject memfd_create.
 SANDBOX = """
 #include <errno.h>
 #include <stddef.h>
@@ -45,13 +45,13 @@ def train_on(system, folder, *args, **settings):
 
 
 def assert_cache_worked(run, uncached):
-    """There are 66 images. Three of them fill the last batch up, and may be opened by two workers at once."""
+    """There are 66 images. Three of them also pad the last batch, and may be opened by two workers at once."""
     assert 66 <= run.output.count("A worker opens an image.") <= 69
     assert difference(run.weights, uncached.weights) == 0 and run.result == uncached.result
 
 
 @pytest.mark.parametrize("system", ["conda", "macos"])
-def test_the_cache_works_without_linuxs_calls(flags, uncached, out, system):
+def test_the_cache_works_without_linux_only_calls(flags, uncached, out, system):
     assert_cache_worked(train_on(system, out, *flags), uncached)
 
 
@@ -63,10 +63,10 @@ def test_the_cache_works_in_a_sandbox(flags, uncached, tmp_path, out, defines):
     assert_cache_worked(train_on("linux", out, *flags, env={"LD_PRELOAD": str(tmp_path / "sandbox.so")}), uncached)
 
 
-def test_without_linuxs_calls_workers_end_with_a_killed_run_and_it_resumes(flags, uncached, tmp_path, out):
-    note_workers_and_die = f"ps -o pid= --ppid $PPID > {tmp_path}/workers; kill -9 $PPID"
+def test_without_linux_only_calls_workers_end_with_a_killed_run_and_it_resumes(flags, uncached, tmp_path, out):
+    list_workers_and_die = f"ps -o pid= --ppid $PPID > {tmp_path}/workers; kill -9 $PPID"
     train_on(
-        "macos", out, *flags, status=-signal.SIGKILL, env=events("train:10:shell=DIE:0") | {"DIE": note_workers_and_die}
+        "macos", out, *flags, status=-signal.SIGKILL, env=events("train:10:shell=DIE:0") | {"DIE": list_workers_and_die}
     )
     workers = list(map(int, (tmp_path / "workers").read_text().split()))
 
@@ -79,7 +79,7 @@ def test_without_linuxs_calls_workers_end_with_a_killed_run_and_it_resumes(flags
     assert difference(train_on("macos", out, *flags).weights, uncached.weights) == 0
 
 
-def test_two_ranks_train_without_linuxs_calls(flags, uncached, out):
+def test_two_ranks_train_without_linux_only_calls(flags, uncached, out):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
     run = execute([*torchrun, OTHER_SYSTEMS, "macos", *flags, "--sync_bn", "--save_dir", out], out)
     assert difference(run.weights, uncached.weights) < 1e-4
@@ -96,7 +96,7 @@ def test_windows_gets_one_line_that_points_to_wsl2(flags, out):
     assert "WSL2" in line and not out.exists()
 
 
-def test_only_one_module_names_linuxs_calls():
+def test_only_one_module_names_linux_only_calls():
     linux_only = re.compile(
         r"""["']/(proc|sys)\b|memfd_|sched_\w+affinity|MADV_|madvise|prctl|mallopt|SEQPACKET|fdatasync"""
     )
@@ -106,14 +106,14 @@ def test_only_one_module_names_linuxs_calls():
     assert files == ["linux.py"]
 
 
-def have_335_threads_and_the_usual_ulimit():
+def simulate_335_threads_and_the_usual_ulimit():
     from imtrain.system import linux
 
     os.sched_getaffinity, linux.cgroup_core_limits = lambda pid: set(range(335)), list
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
 
-@pytest.mark.parametrize(("asked", "workers"), [([], 64), (["--workers_per_gpu", 335], 170)])
-def test_a_large_machines_workers_keep_within_the_limit_on_open_files(data, out, asked, workers):
-    flags = ["--data_dir", data, "--input_image_size", 8, "--dataloader_testing", "--epochs", 1, *asked]
-    assert f" {workers} loader workers" in train(out, *flags, prepare=have_335_threads_and_the_usual_ulimit).output
+@pytest.mark.parametrize(("worker_flags", "workers"), [([], 64), (["--workers_per_gpu", 335], 170)])
+def test_a_large_machines_workers_stay_within_the_limit_on_open_files(data, out, worker_flags, workers):
+    flags = ["--data_dir", data, "--input_image_size", 8, "--dataloader_testing", "--epochs", 1, *worker_flags]
+    assert f" {workers} loader workers" in train(out, *flags, prepare=simulate_335_threads_and_the_usual_ulimit).output
