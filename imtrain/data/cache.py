@@ -1,4 +1,12 @@
-"""A cache of decoded images, in memory that all the workers and ranks of a node share."""
+"""A cache of decoded images, in memory that all the workers and ranks of a node share.
+
+The cache sits between the decoder (decode.py) and the transforms, and never changes a pixel. For random resized crops
+it stores the whole image at the scales that most crops need (`MultiScaleImage`). In all other cases the resizing is
+deterministic, so it stores the resized image (dataset.py).
+
+It fills during the first epoch and is dropped when the run ends, so it is never stale. Images are appended to one
+shared file at three bytes per pixel. Nothing is evicted: with a random order, every image is equally worth keeping.
+"""
 
 import contextlib
 import fcntl
@@ -11,259 +19,281 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imtrain.data.decode import Box, Picture, PngPicture, whole
-from imtrain.data.formats import as_words, shown_to_pillow, with_padding, without_padding
+from imtrain.data.decode import Box, Picture, PngImage, whole
+from imtrain.data.formats import as_uint32, pillow_view, rgb_to_rgbx, rgbx_to_rgb
 from imtrain.distributed.comm import ProcessGroup
 from imtrain.system import linux
 from imtrain.system.hardware import Memory, job_memory
 from imtrain.system.sizes import Size
 
-# How much memory the cache may take: at the start, and as the machine fills up.
+PAGE_TABLE_OVERHEAD = 1 / 512  # Per cached byte, in each process that reads the cache.
+ALWAYS_GROW_FRACTION = 1 / 8  # A cache that is smaller than this fraction of the free memory may always grow.
+STOP_GROWING_FRACTION, RELEASE_FRACTION = 1 / 4, 1 / 10  # Thresholds for the free memory, as fractions of the total.
+MEMORY_CHECK_SECONDS = 0.25
+
+# An image can be stored in five variants: decoded at each reduction factor, and resized to the input size.
+VARIANT_OF_REDUCTION = {1: 0, 2: 1, 4: 2, 8: 3}
+RESIZED_VARIANT = 4
+
+# The shared file holds a header, then a table with a row for each image, then one segment of pixels for each rank.
+HEADER_BYTES = 64  # The first byte says whether the cache has been released.
+TABLE_ROW = np.dtype(
+    [
+        ("offsets", "i8", 5),  # For each variant. Zero means that it is not cached.
+        ("shapes", "i4", (5, 2)),
+        ("size", "i4", 2),
+        ("supports_reduction", "?"),
+        ("did_not_fit", "?"),
+    ],
+    align=True,
+)
 
 
-PAGE_TABLE_SHARE = 1 / 512  # What each process that reads the cache spends on its addresses.
-SMALL_SHARE = 1 / 8  # A cache of this share of the free memory harms no one.
-LEFT_FREE, LAST_RESERVE = 1 / 4, 1 / 10  # Of the total.
+# The memory budget
 
 
 class Footprint(NamedTuple):
-    """An estimate for some images, in bytes."""
+    """The estimated size of a set of images in bytes, as files and in the cache."""
 
     files: float
     decoded: float
 
 
 def node_budget(needed: Footprint, free: int, processes: int) -> int:
-    """The most that the caches of all the ranks on a node may hold."""
-    half = free / 2 / (1 + processes * PAGE_TABLE_SHARE)
+    """Return how many bytes all the ranks of a node may cache together."""
+    half = free / 2 / (1 + processes * PAGE_TABLE_OVERHEAD)
     if needed.files < free < needed.decoded:
-        # The system holds the other images' files in memory. Pushing those out would cost more than decoding does.
+        # Leave room in the page cache for the files of the uncached images: disk reads cost more than decoding.
         return int(min(half, (free - needed.files) / (1 - needed.files / needed.decoded)))
     return int(half)
 
 
-def may_grow(held: int, memory: Memory) -> bool:
-    """No cache outgrows the free memory, and however many runs start at once, they leave a part of it free."""
-    return held < SMALL_SHARE * memory.free or memory.free > max(held, LEFT_FREE * memory.total)
+def may_grow(cached_bytes: int, memory: Memory) -> bool:
+    """Keep the cache smaller than the free memory, and leave memory free however many runs start at once."""
+    is_small = cached_bytes < ALWAYS_GROW_FRACTION * memory.free
+    return is_small or memory.free > max(cached_bytes, STOP_GROWING_FRACTION * memory.total)
 
 
-def must_give_back(held: int, memory: Memory) -> bool:
-    return memory.free < min(held, LAST_RESERVE * memory.total)
+def must_release(cached_bytes: int, memory: Memory) -> bool:
+    return memory.free < min(cached_bytes, RELEASE_FRACTION * memory.total)
 
 
-# Decoded images in memory that all the workers and ranks of a node share.
-#
-# The cache fills during the first epoch and ends with the run, so it is never stale. Images lie end to end, at three
-# bytes a pixel, and nothing is replaced: in a random order, any images are as good to keep as any others.
+def table_bytes(num_images: int) -> int:
+    return HEADER_BYTES + num_images * TABLE_ROW.itemsize
 
 
-# An image can be kept in several forms: decoded at 1/1, 1/2, 1/4 or 1/8, and as a view that no chance changes.
-FORMS = {1: 0, 2: 1, 4: 2, 8: 3}
-FIXED_VIEW = 4
-ABSENT = 0
-ROW = np.dtype(
-    [("offsets", "i8", 5), ("shapes", "i4", (5, 2)), ("size", "i4", 2), ("decodes_reduced", "?"), ("is_refused", "?")],
-    align=True,
-)
-HEADER_BYTES = 64  # Its first byte says whether the cache has been given back.
-SECONDS_BETWEEN_LOOKS = 0.25
-
-
-def table_bytes(images: int) -> int:
-    return HEADER_BYTES + images * ROW.itemsize
+# The shared storage
 
 
 class ImageCache:
-    """All ranks make it together. Each may add `own_bytes`, and reads what the others have added.
+    """Stores RGB arrays by image index and variant.
 
-    Making it raises OSError where the system offers no such memory.
+    All ranks construct it together. Each may add up to `bytes_per_rank`, and can read what the others on its node have
+    added. The constructor raises OSError if the system provides no suitable shared memory.
     """
 
-    def __init__(self, images: int, own_bytes: int, comm: ProcessGroup) -> None:
-        self.start = table_bytes(images)
-        self.file, place, self.sharers, most_bytes = _node_file(comm)
-        own_bytes = min(own_bytes, most_bytes // self.sharers)
-        length = self.start + self.sharers * own_bytes + 1  # The last pixel, too, is read with the byte after it.
+    def __init__(self, num_images: int, bytes_per_rank: int, comm: ProcessGroup) -> None:
+        self.table_end = table_bytes(num_images)
+        self.fd, segment, self.num_segments, max_bytes = _open_node_file(comm)
+        bytes_per_rank = min(bytes_per_rank, max_bytes // self.num_segments)
+        length = self.table_end + self.num_segments * bytes_per_rank + 1  # The last pixel is read as four bytes too.
         try:
-            self._lock(fcntl.LOCK_UN)  # To fail here, and not in a worker, if the file cannot be locked.
-            os.ftruncate(self.file, length)
-            self.memory = mmap.mmap(self.file, length)
+            self._lock(fcntl.LOCK_UN)  # If the file cannot be locked, fail here and not in a worker.
+            os.ftruncate(self.fd, length)
+            self.memory = mmap.mmap(self.fd, length)
         except OSError:
-            os.close(self.file)
+            os.close(self.fd)
             raise
-        rows = np.ndarray(images, ROW, self.memory, HEADER_BYTES)
-        self.offsets, self.shapes = rows["offsets"], rows["shapes"]
-        self.sizes, self.decodes_reduced, self.is_refused = rows["size"], rows["decodes_reduced"], rows["is_refused"]
-        # The file's position is where this rank's next image goes. Its workers share the position and move it in one
-        # step, so none of them ever waits for another.
-        self.own_start = os.lseek(self.file, self.start + place * own_bytes, os.SEEK_SET)
-        self.end = self.own_start + own_bytes
-        self.may_grow, self.next_look = False, 0.0
+        table = np.ndarray(num_images, TABLE_ROW, self.memory, HEADER_BYTES)
+        self.offsets, self.shapes, self.sizes = table["offsets"], table["shapes"], table["size"]
+        self.supports_reduction, self.did_not_fit = table["supports_reduction"], table["did_not_fit"]
+        # The file position is where this rank's next image goes. Its workers share the position and advance it
+        # atomically, so they never wait for each other.
+        self.segment_start = os.lseek(self.fd, self.table_end + segment * bytes_per_rank, os.SEEK_SET)
+        self.segment_end = self.segment_start + bytes_per_rank
+        self.is_growing, self.next_memory_check = False, 0.0
 
     @property
-    def is_given_back(self) -> bool:
+    def is_released(self) -> bool:
         return bool(self.memory[0])
 
-    def _lock(self, operation: int) -> None:
-        fcntl.lockf(self.file, operation, 1)  # On the first byte. Such a lock ends with a worker that is killed.
-
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[bool]:
-        """Pixels may be read and added only inside this block, and only if it yields True."""
+    def access(self) -> Iterator[bool]:
+        """Keep the memory from being freed. Pixels may be read or added only in this block, and if it yields True."""
         self._lock(fcntl.LOCK_SH)
         try:
-            yield not self.is_given_back
+            yield not self.is_released
         finally:
             self._lock(fcntl.LOCK_UN)
-            self._watch_memory()
-            if self.is_given_back:
-                self._free_unless_in_use()
+            self._check_memory()
+            if self.is_released:
+                self._free_if_unused()
 
-    def _free_unless_in_use(self) -> None:
-        """Cutting the file short frees its memory on any system, but would crash a process that is reading it."""
-        with contextlib.suppress(BlockingIOError, PermissionError):  # Then the last reader comes here too.
-            self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
-            os.ftruncate(self.file, self.start)
-            self._lock(fcntl.LOCK_UN)
+    def size_of(self, index: int) -> list[int]:
+        """Return the `size` that was passed to `put`, or zeros if the image is not cached."""
+        return self.sizes[index].tolist()
 
-    def _position(self) -> int:
-        return linux.advance_position(self.file, 0)
+    def get(self, index: int, variant: int) -> np.ndarray | None:
+        offset = self.offsets.item(index, variant)
+        if offset == 0:
+            return None
+        return np.ndarray((*self.shapes[index, variant].tolist(), 3), np.uint8, self.memory, offset)
 
-    def _watch_memory(self) -> None:
-        """Other programs, and other runs' caches, need memory too."""
-        if time.monotonic() < self.next_look:
-            return
-        self.next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
-        # The ranks add images at the same pace. Not every system tells how much of a sparse file is in use.
-        held, memory = self.sharers * (self._position() - self.own_start), job_memory()
-        self.may_grow = may_grow(held, memory)
-        if must_give_back(held, memory):
-            self.memory[0] = True
+    def copy_resized(self, indices: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Copy the images that are cached at the size of the RGBX batch `out` into it. Return a mask of those rows."""
+        height, width = out.shape[1:3]
+        is_cached = (self.sizes[indices] == (height, width)).all(1)
+        if is_cached.any():
+            # A view with an image at every byte offset, so that one indexing operation gathers all of them.
+            num_offsets = len(self.memory) - 3 * height * width
+            image_at = np.ndarray((num_offsets, height, width), "<u4", self.memory, strides=(1, 3 * width, 3))
+            as_uint32(out)[is_cached] = image_at[self.offsets[indices[is_cached], RESIZED_VARIANT]]
+        return is_cached
 
-    def give_back(self) -> None:
-        self.memory[0] = True
-        self._free_unless_in_use()
-
-    def has_room(self, image: int, pixels: int) -> bool:
-        self._watch_memory()
-        fits = self.may_grow and not self.is_given_back and self._position() + 3 * pixels <= self.end
-        self.is_refused[image] = not fits
+    def has_room(self, index: int, num_pixels: int) -> bool:
+        """Return whether an image may be added, and record the answer for `share_that_fits`."""
+        self._check_memory()
+        fits = self.is_growing and not self.is_released and self._position() + 3 * num_pixels <= self.segment_end
+        self.did_not_fit[index] = not fits
         return fits
 
-    def put(self, image: int, form: int, rgb: np.ndarray, size: Size) -> None:
-        """Keep an array of (height, width, 3), unless another worker has just taken the room."""
-        end = linux.advance_position(self.file, rgb.size)
-        if end <= self.end:  # Not by pwrite, which is a little faster but lets only one worker write at a time.
+    def put(self, index: int, variant: int, rgb: np.ndarray, size: Size) -> None:
+        """Store an array of shape (height, width, 3), unless another worker has just taken the remaining room.
+
+        `size` is the full size of the image or, for RESIZED_VARIANT, the input size for which it was resized.
+        """
+        end = linux.advance_position(self.fd, rgb.size)
+        if end <= self.segment_end:
+            # pwrite would be slightly faster, but it lets only one worker write at a time.
             linux.allocate_pages(self.memory, end - rgb.size, end)
             np.ndarray(rgb.shape, np.uint8, self.memory, end - rgb.size)[:] = rgb
-            self.shapes[image, form] = rgb.shape[:2]
-            self.offsets[image, form] = end - rgb.size  # Only now, as it tells the readers that the pixels are there.
-            self.sizes[image] = size
+            self.shapes[index, variant] = rgb.shape[:2]
+            self.offsets[index, variant] = end - rgb.size  # This publishes the pixels, so it must follow them.
+            self.sizes[index] = size
 
-    def size_of(self, image: int) -> list[int]:
-        """As given to `put`: the size of the whole image, or the size that its fixed view was made for."""
-        return self.sizes[image].tolist()
+    def share_that_fits(self, num_images: int) -> float:
+        """Return the fraction of the first `num_images` that fit, counting any that have not been loaded yet."""
+        return 0 if self.is_released else 1 - float(self.did_not_fit[:num_images].mean())
 
-    def get(self, image: int, form: int) -> np.ndarray | None:
-        offset = self.offsets.item(image, form)
-        if offset == ABSENT:
-            return None
-        return np.ndarray((*self.shapes[image, form].tolist(), 3), np.uint8, self.memory, offset)
-
-    def copy_fixed_views(self, images: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """Fill the rows of `out` for which a view of its size is kept. Returns which those are."""
-        height, width = out.shape[1:3]
-        is_kept = (self.sizes[images] == (height, width)).all(1)
-        if is_kept.any():
-            starts = len(self.memory) - 3 * height * width
-            view_at = np.ndarray((starts, height, width), "<u4", self.memory, strides=(1, 3 * width, 3))
-            as_words(out)[is_kept] = view_at[self.offsets[images[is_kept], FIXED_VIEW]]
-        return is_kept
-
-    def share_that_fits(self, images: int) -> float:
-        """Of the first so many, as far as is known."""
-        return 0 if self.is_given_back else 1 - float(self.is_refused[:images].mean())
+    def release(self) -> None:
+        """Disable the cache in all processes, and free its memory as soon as none is using it."""
+        self.memory[0] = True
+        self._free_if_unused()
 
     def close(self) -> None:
-        self.give_back()  # The next fold wants the memory before Python has collected this object.
-        os.close(self.file)
+        self.release()  # The next fold needs the memory before this object is garbage-collected.
+        os.close(self.fd)
+
+    def _lock(self, operation: int) -> None:
+        fcntl.lockf(self.fd, operation, 1)  # On the first byte. The system drops the lock if a worker is killed.
+
+    def _position(self) -> int:
+        return linux.advance_position(self.fd, 0)
+
+    def _check_memory(self) -> None:
+        """Stop growing, or release the cache, when other programs or other runs need the memory."""
+        if time.monotonic() < self.next_memory_check:
+            return
+        self.next_memory_check = time.monotonic() + MEMORY_CHECK_SECONDS
+        # Not every system reports how much of a sparse file is in use, but all ranks fill theirs at the same pace.
+        cached_bytes, memory = self.num_segments * (self._position() - self.segment_start), job_memory()
+        self.is_growing = may_grow(cached_bytes, memory)
+        if must_release(cached_bytes, memory):
+            self.memory[0] = True
+
+    def _free_if_unused(self) -> None:
+        """Truncate the file. That frees its memory on every system, but would crash a process that is reading it."""
+        with contextlib.suppress(BlockingIOError, PermissionError):  # In that case, the last reader frees it.
+            self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.ftruncate(self.fd, self.table_end)
+            self._lock(fcntl.LOCK_UN)
 
 
-def _node_file(comm: ProcessGroup) -> tuple[int, int, int, int]:
-    """A file in memory, this rank's number among the ranks that share it, how many they are, and its largest size."""
+def _open_node_file(comm: ProcessGroup) -> tuple[int, int, int, int]:
+    """Open an in-memory file that the ranks of this node share.
+
+    Return its descriptor, this rank's index among those ranks, their number, and the file's maximum size.
+    """
     name = f"imtrain-cache-{secrets.token_hex(8)}"
-    own, most_bytes = linux.memory_file(name)
+    local_fd, max_bytes = linux.memory_file(name)
     # Ranks in separate containers cannot open each other's descriptors.
-    container, handle = (comm.node.name, linux.pid_namespace()), (os.getpid(), own, name)
-    sharers = [theirs for place, theirs in comm.gather((container, handle)) if place == container]
-    most_bytes = min(comm.gather(most_bytes))  # So that all ranks divide the file alike.
-    shared = linux.open_memory_file_of(*sharers[0])
+    container, handle = (comm.node.name, linux.pid_namespace()), (os.getpid(), local_fd, name)
+    handles = [each for where, each in comm.gather((container, handle)) if where == container]
+    max_bytes = min(comm.gather(max_bytes))  # All ranks must divide the file in the same way.
+    shared_fd = linux.open_memory_file_of(*handles[0])
     comm.barrier()
-    if shared is None:  # Then this rank's part of its own file is all that it uses.
-        shared = os.dup(own)
-    os.close(own)
-    return shared, sharers.index(handle), len(sharers), most_bytes
+    if shared_fd is None:  # This rank then uses only its own segment of its own file.
+        shared_fd = os.dup(local_fd)
+    os.close(local_fd)
+    return shared_fd, handles.index(handle), len(handles), max_bytes
 
 
-# A picture for random crops, served from the few scales that most of its crops need.
-#
-# Which scale a crop is cut from does not depend on the cache, so neither does any pixel.
+# Random crops from the cache
 
 
-UsualShrinks = Callable[[Picture], list[int]]
-"""The reductions that most crops of a picture ask for, the weakest first."""
+class MultiScaleImage:
+    """A `Picture` that serves crops from the few scales that most of them need, and caches those scales.
 
+    The scale from which a crop is taken does not depend on what is cached, so the pixels do not either. The file is
+    opened only if the cache cannot serve the crop.
+    """
 
-class ScaledPicture:
     def __init__(
-        self, open_file: Callable[[], Picture], usual_shrinks: UsualShrinks, cache: ImageCache | None, image: int
+        self,
+        open_file: Callable[[], Picture],
+        common_reductions: Callable[[Picture], list[int]],
+        cache: ImageCache | None,
+        index: int,
     ) -> None:
-        self.open_file, self.cache, self.image = open_file, cache, image
+        self.open_file, self.cache, self.index = open_file, cache, index
         self.file: Picture | None = None
-        self.is_known = cache is not None and min(cache.size_of(image)) > 0
-        if cache and self.is_known:
-            self.height, self.width = cache.size_of(image)
-            self.decodes_reduced: bool = cache.decodes_reduced.item(image)
+        self.was_cached = cache is not None and min(cache.size_of(index)) > 0
+        if cache and self.was_cached:
+            self.height, self.width = cache.size_of(index)
+            self.supports_reduction: bool = cache.supports_reduction.item(index)
         else:
             self.file = open_file()
-            self.height, self.width, self.decodes_reduced = self.file.height, self.file.width, self.file.decodes_reduced
-        self.usual = usual_shrinks(self)
+            self.height, self.width = self.file.height, self.file.width
+            self.supports_reduction = self.file.supports_reduction
+        self.reductions = common_reductions(self)
 
-    def region(self, box: Box, shrink: int = 1) -> np.ndarray:
-        if shrink < self.usual[0]:  # A rare small crop. It is not worth four times the memory.
-            return self._opened().region(box, shrink)
-        if not self.decodes_reduced:
-            shrink = self.usual[0]
-        kept = self.cache.get(self.image, FORMS[shrink]) if self.cache else None
-        if kept is None and self.cache:
-            # The other usual scales too, while the file is at hand.
-            for each in [shrink] if self.is_known else {shrink, *self.usual}:
-                self._keep(self.cache, each)
-            kept = self.cache.get(self.image, FORMS[shrink])
-        return self._decoded(box, shrink) if kept is None else with_padding(box.cut(kept, shrink))
+    def region(self, box: Box, reduction: int = 1) -> np.ndarray:
+        if reduction < self.reductions[0]:  # Such small crops are too rare to be worth four times the memory.
+            return self._opened().region(box, reduction)
+        if not self.supports_reduction:
+            reduction = self.reductions[0]
+        cached = self.cache.get(self.index, VARIANT_OF_REDUCTION[reduction]) if self.cache else None
+        if cached is None and self.cache:
+            # The first time, store the other common scales too, so that the file is read only once.
+            for factor in [reduction] if self.was_cached else {reduction, *self.reductions}:
+                self._store(self.cache, factor)
+            cached = self.cache.get(self.index, VARIANT_OF_REDUCTION[reduction])
+        return self._decode(box, reduction) if cached is None else rgb_to_rgbx(box.crop(cached, reduction))
 
-    def kept_bytes(self) -> int:
-        return sum(3 * self._size_at(shrink).pixels for shrink in self.usual)
+    def cache_bytes(self) -> int:
+        """Return how much memory the common scales take in the cache."""
+        return sum(3 * self._num_pixels(reduction) for reduction in self.reductions)
 
-    def _size_at(self, shrink: int) -> Size:
-        return Size(self.height // shrink, self.width // shrink)
+    def _num_pixels(self, reduction: int) -> int:
+        return (self.height // reduction) * (self.width // reduction)
 
     def _opened(self) -> Picture:
         self.file = self.file or self.open_file()
         return self.file
 
-    def _decoded(self, box: Box, shrink: int) -> np.ndarray:
-        if self.decodes_reduced or shrink == 1:
-            return self._opened().region(box, shrink)
-        return box.cut(np.array(shown_to_pillow(self._opened().region(whole(self))).reduce(shrink)), shrink)
+    def _decode(self, box: Box, reduction: int) -> np.ndarray:
+        if self.supports_reduction or reduction == 1:
+            return self._opened().region(box, reduction)
+        reduced = pillow_view(self._opened().region(whole(self))).reduce(reduction)
+        return box.crop(np.array(reduced), reduction)
 
-    def _keep(self, cache: ImageCache, shrink: int) -> None:
-        if not cache.has_room(self.image, self._size_at(shrink).pixels):
+    def _store(self, cache: ImageCache, reduction: int) -> None:
+        if not cache.has_room(self.index, self._num_pixels(reduction)):
             return
         file = self._opened()
-        if isinstance(file, PngPicture) and shrink == 1:
-            rgb = file.rgb()  # That saves adding the padding and taking it off.
+        if isinstance(file, PngImage) and reduction == 1:
+            rgb = file.rgb()  # This avoids converting to RGBX and back.
         else:
-            rgb = without_padding(self._decoded(whole(self), shrink))
-        cache.decodes_reduced[self.image] = self.decodes_reduced
-        cache.put(self.image, FORMS[shrink], rgb, Size(self.height, self.width))
+            rgb = rgbx_to_rgb(self._decode(whole(self), reduction))
+        cache.supports_reduction[self.index] = self.supports_reduction
+        cache.put(self.index, VARIANT_OF_REDUCTION[reduction], rgb, Size(self.height, self.width))

@@ -1,4 +1,15 @@
-"""The dataset that loader workers read from, and the record of its unreadable files."""
+"""The dataset from which the loader workers load samples, and the record of its unreadable files.
+
+An image takes this path from disk to batch:
+
+1. sampler.py chooses the indices of a batch, and prefetch.py divides them among the processes of workers.py.
+2. In a worker, `ImageDataset.load` gets the file's bytes from a reader (readers/), and opens them (decode.py).
+3. transforms.py chooses a crop, which is decoded or taken from the cache (cache.py), resized and augmented.
+4. The uint8 result is written straight into a shared buffer, which prefetch.py copies to the device.
+5. On the device, mixup.py normalises, erases and mixes the batch.
+
+The random choices in steps 2 to 4 depend only on the seed, the epoch and the sample's position in the epoch.
+"""
 
 import contextlib
 import dataclasses
@@ -11,9 +22,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from imtrain.data.cache import FIXED_VIEW, Footprint, ImageCache, ScaledPicture
+from imtrain.data.cache import RESIZED_VARIANT, Footprint, ImageCache, MultiScaleImage
 from imtrain.data.decode import Picture, StoredImage, UnreadableImageError
-from imtrain.data.formats import with_padding, without_padding
+from imtrain.data.formats import rgb_to_rgbx, rgbx_to_rgb
 from imtrain.data.sampler import seeded_rngs
 from imtrain.data.transforms import Augmentation, Preprocessing
 from imtrain.distributed.comm import ProcessGroup
@@ -23,174 +34,176 @@ from imtrain.system.sizes import Size
 
 log = logging.getLogger("imtrain")
 
-
-# All that the pipeline asks of a data source.
-
-
-SAMPLED_IMAGES = 32
+NUM_SAMPLED_IMAGES = 32  # For estimates of image sizes and memory use.
+SKIPPED = -1  # The index of a row whose image is unreadable and was not replaced.
+MAX_REPLACEMENTS = 100
+PIXELS_PER_CHUNK = 2**17  # A chunk of this size stays in the CPU cache from one transform to the next.
 
 
 class LabelledImages(Protocol):
+    """The interface that the loader needs from a split of a dataset."""
+
     @property
     def labels(self) -> np.ndarray: ...
 
     def __len__(self) -> int: ...
 
     def path(self, index: int) -> str:
-        """What to call the image in a message."""
+        """Return the name of the image for messages."""
 
     def read(self, index: int) -> StoredImage: ...
 
     def open(self, index: int, is_verified: bool = False) -> Picture:
-        """An image that `is_sound` has been decoded before, and is not checked for damage again."""
-
-
-def sampled_indices(split: LabelledImages) -> list[int]:
-    return np.linspace(0, len(split) - 1, SAMPLED_IMAGES).astype(int).tolist()
+        """Read the image and pass it to `open_image`."""
 
 
 def sampled_sizes(split: LabelledImages) -> list[Size]:
+    """Return the sizes of a few evenly spaced images."""
     sizes = []
-    for index in sampled_indices(split):
+    for index in _sampled_indices(split):
         with contextlib.suppress(UnreadableImageError):
-            picture = split.open(index)
-            sizes.append(Size(picture.height, picture.width))
+            image = split.open(index)
+            sizes.append(Size(image.height, image.width))
     return sizes
 
 
-# Make the views of images for their positions in an epoch. This is all that a loader worker does.
+def _sampled_indices(split: LabelledImages) -> list[int]:
+    return np.linspace(0, len(split) - 1, NUM_SAMPLED_IMAGES).astype(int).tolist()
 
 
-LEFT_OUT = -1
-MAX_REPLACEMENTS = 100
-PIXELS_AT_ONCE = 2**17  # These stay in the processor's cache from one step to the next.
+class LoadResult(NamedTuple):
+    """What `ImageDataset.load` returns besides the pixels."""
 
-
-class Made(NamedTuple):
-    used: np.ndarray
-    """For each row, the index of the image that it shows, or LEFT_OUT."""
-    boxes: np.ndarray
-    """For the device to erase."""
+    indices: np.ndarray
+    """For each row, the index of the image that was loaded, which may be a replacement, or SKIPPED."""
+    erase_boxes: np.ndarray
+    """For each row, the box for random erasing."""
     failures: dict[int, str]
-    """Why each unreadable file was unreadable, by its index."""
+    """The error message of each unreadable image, by index."""
 
 
 @dataclasses.dataclass
 class ImageDataset:
+    """A split together with its transform. It loads many samples at once, into a buffer that the caller provides."""
+
     split: LabelledImages
     preprocessing: Preprocessing
     max_size: Size
-    """The largest that will be asked for."""
+    """The largest image size that will be requested."""
     augmentation: Augmentation | None = None
     seed: int | None = None
-    """Training has one, and puts another image in the place of an unreadable one. Evaluation leaves it out."""
+    """With a seed (training), an unreadable image is replaced by a random one. Without (evaluation), it is skipped."""
     cache: ImageCache | None = None
     first_in_cache: int = 0
-    """The number that the cache has for this split's first image."""
+    """The cache index of this split's first image. The splits share one cache."""
 
     def __post_init__(self) -> None:
-        # Which images have passed the check for damage, which takes a full decode. Forked workers share it.
+        # Marks the images that have passed the damage check, which needs a full decode. Forked workers share it.
         self.is_verified = np.frombuffer(mmap.mmap(-1, len(self.split)), bool)
-        self.crop = self.preprocessing.crop if self.augmentation else None
+        # The --crop mode. Without augmentation there is none, and the evaluation transform is used.
+        self.train_crop = self.preprocessing.crop if self.augmentation else None
 
-    def share_checks(self, comm: ProcessGroup) -> None:
-        """Spare each rank the checks that the others have made."""
-        if comm.size > 1:
-            for theirs in comm.gather(np.packbits(self.is_verified)):
-                self.is_verified |= np.unpackbits(theirs, count=len(self.is_verified)).view(bool)
-
-    def footprint(self, sizes: int = 1) -> Footprint:
-        """From a sample of the images, for a run that asks for that many `sizes` in turn."""
-        sample, files, decoded = sampled_indices(self.split), 0, 0
-        for index in sample:
-            with contextlib.suppress(UnreadableImageError):
-                stored = self.split.read(index)
-                files += len(stored) if isinstance(stored, bytes) else 0
-                is_cropped = self.crop == "resized"
-                decoded += self._scaled(index).kept_bytes() if is_cropped else sizes * 3 * self.max_size.pixels
-        return Footprint(files * len(self.split) / len(sample), decoded * len(self.split) / len(sample))
-
-    def make(self, indices: np.ndarray, epoch: int, positions: np.ndarray, out: np.ndarray) -> Made:
-        """Fill a row of `out` for each index."""
-        with self.cache.in_use() if self.cache else contextlib.nullcontext(False) as has_cache:
+    def load(self, indices: np.ndarray, epoch: int, positions: np.ndarray, out: np.ndarray) -> LoadResult:
+        """Load and transform one image into each row of `out`, a uint8 array of shape (count, height, width, 4)."""
+        result = LoadResult(indices.copy(), np.zeros((len(out), 4), np.int64), {})
+        rngs = [] if self.seed is None else seeded_rngs((self.seed, epoch), positions.tolist())
+        chunk_size = max(1, PIXELS_PER_CHUNK // Size(*out.shape[1:3]).pixels)
+        with self.cache.access() if self.cache else contextlib.nullcontext(False) as has_cache:
             if not has_cache:
                 self.cache = None
-            return self._make(indices, epoch, positions, out)
+            for start in range(0, len(out), chunk_size):
+                rows = slice(start, start + chunk_size)
+                self._load_chunk(result.indices[rows], rngs[rows], out[rows], result.failures)
+                if self.augmentation:
+                    self.augmentation.finish(out[rows], rngs[rows], result.erase_boxes[rows])
+        return result
 
-    def _make(self, indices: np.ndarray, epoch: int, positions: np.ndarray, out: np.ndarray) -> Made:
-        made = Made(indices.copy(), np.zeros((len(out), 4), np.int64), {})
-        rngs = [] if self.seed is None else seeded_rngs((self.seed, epoch), positions.tolist())
-        at_once = max(1, PIXELS_AT_ONCE // Size(*out.shape[1:3]).pixels)
-        for start in range(0, len(out), at_once):
-            rows = slice(start, start + at_once)
-            self._draw_all(made.used[rows], rngs[rows], out[rows], made.failures)
-            if self.augmentation:
-                self.augmentation.finish(out[rows], rngs[rows], made.boxes[rows])
-        return made
+    def _load_chunk(
+        self, indices: np.ndarray, rngs: list[random.Random], out: np.ndarray, failures: dict[int, str]
+    ) -> None:
+        """Fill `out` with crops, and overwrite the indices of the images that were replaced or skipped."""
+        is_loaded = np.zeros(len(out), bool)
+        if self.cache and self.train_crop in (None, "pad"):
+            is_loaded = self.cache.copy_resized(self.first_in_cache + indices, out)
+        for row in np.flatnonzero(~is_loaded).tolist():
+            indices[row] = self._load_or_replace(indices.item(row), rngs[row] if rngs else None, out[row], failures)
 
-    def _draw_all(self, used: np.ndarray, rngs: list[random.Random], out: np.ndarray, failures: dict[int, str]) -> None:
-        is_done = np.zeros(len(out), bool)
-        if self.cache and self.crop in (None, "pad"):
-            is_done = self.cache.copy_fixed_views(self.first_in_cache + used, out)
-        for row in np.flatnonzero(~is_done).tolist():
-            used[row] = self._draw_any(used.item(row), rngs[row] if rngs else None, out[row], failures)
-
-    def _draw_any(self, index: int, rng: random.Random | None, out: np.ndarray, failures: dict[int, str]) -> int:
-        """Returns the index of the image that was used."""
+    def _load_or_replace(self, index: int, rng: random.Random | None, out: np.ndarray, failures: dict[int, str]) -> int:
+        """Write one crop to `out`, and return the index of the image that it came from."""
         for _ in range(MAX_REPLACEMENTS):
             try:
-                out[:] = self._drawn(index, rng, Size(*out.shape[:2]))
+                out[:] = self._crop(index, rng, Size(*out.shape[:2]))
                 self.is_verified[index] = True
                 return index
             except UnreadableImageError as error:
                 failures[index] = str(error)
             if rng is None:
-                return LEFT_OUT
+                return SKIPPED
             index = rng.randrange(len(self.split))
         index, reason = next(iter(failures.items()))
         path = self.split.path(index)
-        raise UserError(f"hardly any training image can be read, for example {path}: {reason}. Check --data_dir.")
+        raise UserError(f"almost all training images are unreadable, for example {path}: {reason}. Check --data_dir.")
 
-    def _drawn(self, index: int, rng: random.Random | None, size: Size) -> np.ndarray:
-        if self.augmentation and rng and self.crop == "resized":
-            return self.augmentation.random_crop(self._scaled(index), size, rng)
-        if self.augmentation and rng and self.crop == "fit":
-            return self.augmentation.placed_anywhere(self._fixed_view(index, size), size, rng)
-        return self._fixed_view(index, size)
+    def _crop(self, index: int, rng: random.Random | None, size: Size) -> np.ndarray:
+        if self.augmentation and rng and self.train_crop == "resized":
+            return self.augmentation.random_resized_crop(self._open_multi_scale(index), size, rng)
+        if self.augmentation and rng and self.train_crop == "fit":
+            return self.augmentation.random_pad(self._resized(index, size), size, rng)
+        return self._resized(index, size)
+
+    def _resized(self, index: int, size: Size) -> np.ndarray:
+        """Resize an image deterministically. The result is the same in every epoch, so it is cached as it is."""
+        cache, cache_index = self.cache, self.first_in_cache + index
+        if cache and cache.size_of(cache_index) == list(size):
+            if (cached := cache.get(cache_index, RESIZED_VARIANT)) is not None:
+                return rgb_to_rgbx(cached)
+        transform = self.preprocessing.resize_to_fit if self.train_crop == "fit" else self.preprocessing.evaluation_view
+        pixels = transform(self._open(index), size)
+        if cache and cache.has_room(cache_index, pixels.size // 4):
+            cache.put(cache_index, RESIZED_VARIANT, rgbx_to_rgb(pixels), size)
+        return pixels
 
     def _open(self, index: int) -> Picture:
         return self.split.open(index, self.is_verified[index])
 
-    def _scaled(self, index: int) -> ScaledPicture:
-        def usual_shrinks(picture: Picture) -> list[int]:
-            return self.augmentation.usual_shrinks(picture, self.max_size) if self.augmentation else [1]
+    def _open_multi_scale(self, index: int) -> MultiScaleImage:
+        def common_reductions(image: Picture) -> list[int]:
+            return self.augmentation.common_reductions(image, self.max_size) if self.augmentation else [1]
 
-        return ScaledPicture(lambda: self._open(index), usual_shrinks, self.cache, self.first_in_cache + index)
+        return MultiScaleImage(lambda: self._open(index), common_reductions, self.cache, self.first_in_cache + index)
 
-    def _fixed_view(self, index: int, size: Size) -> np.ndarray:
-        """It is the same in every epoch, so the cache keeps the view itself."""
-        view_of = self.preprocessing.fitted if self.crop == "fit" else self.preprocessing.evaluation_view
-        cache, image = self.cache, self.first_in_cache + index
-        if cache and cache.size_of(image) == list(size) and (kept := cache.get(image, FIXED_VIEW)) is not None:
-            return with_padding(kept)
-        view = view_of(self._open(index), size)
-        if cache and cache.has_room(image, view.size // 4):
-            cache.put(image, FIXED_VIEW, without_padding(view), size)
-        return view
+    def share_checks(self, comm: ProcessGroup) -> None:
+        """Merge `is_verified` across the ranks, so that no rank repeats a damage check that another has done."""
+        if comm.size > 1:
+            for bits in comm.gather(np.packbits(self.is_verified)):
+                self.is_verified |= np.unpackbits(bits, count=len(self.is_verified)).view(bool)
+
+    def footprint(self, num_sizes: int = 1) -> Footprint:
+        """Estimate the split's memory use from a few images. Progressive resizing requests `num_sizes` sizes."""
+        sample, files, decoded = _sampled_indices(self.split), 0, 0
+        for index in sample:
+            with contextlib.suppress(UnreadableImageError):
+                stored = self.split.read(index)
+                files += len(stored) if isinstance(stored, bytes) else 0
+                if self.train_crop == "resized":
+                    decoded += self._open_multi_scale(index).cache_bytes()
+                else:
+                    decoded += num_sizes * 3 * self.max_size.pixels
+        return Footprint(files * len(self.split) / len(sample), decoded * len(self.split) / len(sample))
 
 
-# Keep count, over all ranks, of the files that cannot be read.
+# Unreadable files
 
 
-class ImageId(NamedTuple):
+class _ImageId(NamedTuple):
     split: str
-    number: int
+    row: int
 
 
-class Failure(NamedTuple):
+class _Failure(NamedTuple):
     reason: str
-    counts: bool = True
-    """One from before a resume may have been mended, so it counts only when it fails again."""
+    is_confirmed: bool = True
+    """False for a failure from before a resume. The file may have been fixed, so it counts only if it fails again."""
 
 
 def too_many(unreadable: int, total: int) -> bool:
@@ -198,31 +211,62 @@ def too_many(unreadable: int, total: int) -> bool:
 
 
 class UnreadableFiles:
-    """Names each file once, lists them all in `list_file`, and stops the run when a split has too many."""
+    """Tracks the unreadable files of all ranks.
+
+    It logs each file once, lists all of them in `list_file`, and stops the run when a split has too many.
+    """
 
     def __init__(self, splits: Mapping[str, LabelledImages], comm: ProcessGroup, list_file: Path | None = None) -> None:
         self.splits, self.comm, self.list_file = splits, comm, list_file
-        self.known: dict[ImageId, Failure] = {}
-        """All ranks have the same."""
+        self.known: dict[_ImageId, _Failure] = {}
+        """The failures that have been synchronised, which are the same on all ranks."""
         self.is_known = {name: np.zeros(len(split), bool) for name, split in splits.items()}
-        self.news: dict[ImageId, Failure | None] = {}
-        """What this rank has not yet told the others. None is for a file that has come back."""
-
-    def _path(self, image: ImageId) -> str:
-        return self.splits[image.split].path(image.number)
+        self.news: dict[_ImageId, _Failure | None] = {}
+        """This rank's changes since the last synchronisation. None marks a file that has become readable again."""
 
     def note(self, split: str, indices: np.ndarray, failures: dict[int, str]) -> None:
-        """Of the images that a batch asked for, all but `failures` have been read."""
+        """Record that the images in `indices` were read successfully, except for those in `failures`."""
         for index in indices[self.is_known[split][indices]].tolist():
             if index not in failures:
-                self.news[ImageId(split, index)] = None
+                self.news[_ImageId(split, index)] = None
         for index, reason in failures.items():
-            if self.known.get(ImageId(split, index)) != Failure(reason):
-                self.news[ImageId(split, index)] = Failure(reason)
+            if self.known.get(_ImageId(split, index)) != _Failure(reason):
+                self.news[_ImageId(split, index)] = _Failure(reason)
 
-    def _take_in(self, news: Mapping[ImageId, Failure | None]) -> None:
-        for image, failure in news.items():
-            self.is_known[image.split][image.number] = failure is not None
+    def share(self) -> None:
+        """Exchange the recorded changes. All ranks must call this, and all raise if too many files are unreadable."""
+        changes = {image: failure for each in self.comm.gather(self.news) for image, failure in each.items()}
+        self.news = {}
+        if not changes:
+            return
+        for image, failure in changes.items():
+            if self.comm.is_main and failure and image not in self.known:
+                log.warning("Cannot read %s: %s", self._path(image), failure.reason)
+        self._apply(changes)
+        for name, split in self.splits.items():
+            count = sum(image.split == name and failure.is_confirmed for image, failure in self.known.items())
+            # The test split is read after training has finished, and its result reports the skipped images.
+            if name != "test" and too_many(count, len(split)):
+                where = f"in {self.list_file}" if self.list_file else "above"
+                raise DataError(
+                    f"{count} of the {len(split)} {name} images cannot be read, which is over 1%. "
+                    f"Fix or remove the files listed {where}."
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {self._path(image): (*image, failure.reason) for image, failure in self.known.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the failures. A file whose index has changed is dropped, and is logged again if it fails again."""
+        restored = {}
+        for path, (split, row, reason) in state.items():
+            if row < len(self.splits.get(split, ())) and self._path(_ImageId(split, row)) == path:
+                restored[_ImageId(split, row)] = _Failure(reason, is_confirmed=False)
+        self._apply(restored)
+
+    def _apply(self, changes: Mapping[_ImageId, _Failure | None]) -> None:
+        for image, failure in changes.items():
+            self.is_known[image.split][image.row] = failure is not None
             if failure is None:
                 self.known.pop(image, None)
             else:
@@ -234,32 +278,5 @@ class UnreadableFiles:
             else:
                 self.list_file.unlink(missing_ok=True)
 
-    def share(self) -> None:
-        """All ranks call this together, so all of them stop together."""
-        news = {image: failure for found in self.comm.gather(self.news) for image, failure in found.items()}
-        self.news = {}
-        if not news:
-            return
-        for image, failure in news.items():
-            if self.comm.is_main and failure and image not in self.known:
-                log.warning("Cannot read %s: %s", self._path(image), failure.reason)
-        self._take_in(news)
-        for name, split in self.splits.items():
-            count = sum(image.split == name and failure.counts for image, failure in self.known.items())
-            if name != "test" and too_many(count, len(split)):  # Training is over by then, and its score says so.
-                where = f"in {self.list_file}" if self.list_file else "above"
-                raise DataError(
-                    f"{count} of the {len(split)} {name} images cannot be read, which is over 1%. "
-                    f"Mend or remove the files listed {where}."
-                )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {self._path(image): (*image, failure.reason) for image, failure in self.known.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Where the data has changed so that a file has another place, it is named again if it fails again."""
-        earlier = {}
-        for path, (split, number, reason) in state.items():
-            if number < len(self.splits.get(split, ())) and self._path(ImageId(split, number)) == path:
-                earlier[ImageId(split, number)] = Failure(reason, counts=False)
-        self._take_in(earlier)
+    def _path(self, image: _ImageId) -> str:
+        return self.splits[image.split].path(image.row)

@@ -1,7 +1,9 @@
-"""Find the values of black and white for all the deep images of a data set.
+"""Choose the values of black and white for a dataset whose images have more than 8 bits per channel.
 
-A file's type says little: 16-bit files often hold 12-bit values, and floats may end at 1 or at 255. An image's own
-brightest value says too much, since a dark image must stay dark.
+The dtype does not give the range: 16-bit files often hold 12-bit values, and floats may end at 1 or at 255. Scaling
+each image by its own maximum would be wrong too, because a dark image must stay dark. So the readers record each
+image's `Extent` when they index the dataset, and `find_pixel_range` derives one range from all of them. The decoder
+then uses that range to convert every image to 8 bits.
 """
 
 import math
@@ -15,16 +17,16 @@ from imtrain.data.decode import DeepPicture, StoredImage, UnreadableImageError, 
 from imtrain.data.formats import START_OF_IMAGE, PixelRange
 from imtrain.system.errors import UserError
 
-USUAL_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16, 24, 31, 32))
+STANDARD_WHITE_LEVELS = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16, 24, 31, 32))
 WHOLE_16_BITS = PixelRange(0, 65535)
-ODD_VALUES = 0.002  # The share of an image's values, at each end, that may be hot or dead pixels.
-ODD_IMAGES = 0.02
-OVERSHOOT = 0.1  # Resampling leaves floats a little outside their range.
-MAX_VALUES = 100_000
+OUTLIER_PIXELS = 0.002  # The fraction of an image's values, at each end, that may be hot or dead pixels.
+OUTLIER_IMAGES = 0.02  # The fraction of the images that may be outside the range.
+OVERSHOOT = 0.1  # Resampling leaves floats slightly outside their nominal range.
+MAX_SAMPLED_VALUES = 100_000
 
 
 class Extent(NamedTuple):
-    """Of one image's values, less the odd ones. All is NaN for an image of 8 bits."""
+    """The lowest and highest value of one image, without outliers. All fields are NaN for an 8-bit image."""
 
     low: float = math.nan
     high: float = math.nan
@@ -32,6 +34,7 @@ class Extent(NamedTuple):
 
 
 def extent_of(stored: StoredImage) -> Extent:
+    # The common 8-bit cases are recognised without opening the image.
     if isinstance(stored, bytes) and stored.startswith(START_OF_IMAGE):
         return Extent()
     if isinstance(stored, np.ndarray) and stored.dtype == np.uint8:
@@ -39,63 +42,65 @@ def extent_of(stored: StoredImage) -> Extent:
     if isinstance(stored, Image.Image) and stored.mode in ("L", "RGB", "RGBA"):
         return Extent()
     try:
-        picture = open_image(stored)
-        if not isinstance(picture, DeepPicture):
+        image = open_image(stored)
+        if not isinstance(image, DeepPicture):
             return Extent()
-        values = picture.values().colour.reshape(-1)
+        values = image.values().colour.reshape(-1)
     except UnreadableImageError:
         return Extent()
-    values = values[:: 1 + len(values) // MAX_VALUES]
+    values = values[:: 1 + len(values) // MAX_SAMPLED_VALUES]
     finite = np.sort(values[np.isfinite(values)])
     if not len(finite):
         return Extent(0, 0, True)
-    odd = min(math.ceil(ODD_VALUES * len(finite)), len(finite) // 8)
-    return Extent(float(finite[odd]), float(finite[-1 - odd]), values.dtype.kind == "f")
-
-
-def _usual_white(high: float, is_float: bool) -> float:
-    slack = 1 + OVERSHOOT if is_float else 1
-    if is_float and 1 / 16 < high <= slack:
-        return 1
-    if is_float and 0 < high <= 16:
-        return high
-    return next((white for white in USUAL_WHITES if high <= white * slack), high)
+    outliers = min(math.ceil(OUTLIER_PIXELS * len(finite)), len(finite) // 8)
+    return Extent(float(finite[outliers]), float(finite[-1 - outliers]), values.dtype.kind == "f")
 
 
 def find_pixel_range(
     extents: np.ndarray, name_of: Callable[[int], str], integers_are_16_bit: bool
 ) -> PixelRange | None:
-    """`extents` has an Extent in each row. None if no image is deep."""
-    deep = np.flatnonzero(~np.isnan(extents[:, 0]))
-    if not len(deep):
+    """Return one range for all images, given an `Extent` per row, or None if all images have 8 bits."""
+    rows = np.flatnonzero(~np.isnan(extents[:, 0]))
+    if not len(rows):
         return None
-    lows, highs, are_floats = extents[deep].T
+    lows, highs, are_floats = extents[rows].T
     is_float = bool(are_floats.any())
     if integers_are_16_bit and not is_float:
         return WHOLE_16_BITS
-    low = float(np.quantile(lows, ODD_IMAGES, method="lower"))
-    high = float(np.quantile(highs, 1 - ODD_IMAGES, method="higher"))
-    white = _usual_white(high, is_float)
+    low = float(np.quantile(lows, OUTLIER_IMAGES, method="lower"))
+    high = float(np.quantile(highs, 1 - OUTLIER_IMAGES, method="higher"))
+    white = _white_level(high, is_float)
     if low >= -OVERSHOOT * white:
-        found = PixelRange(0, white)
+        pixel_range = PixelRange(0, white)
     elif white == 1 and -1 - OVERSHOOT <= low:
-        found = PixelRange(-1, 1)
+        pixel_range = PixelRange(-1, 1)
     else:
-        found = PixelRange(low, max(high, low + 1e-6))
+        pixel_range = PixelRange(low, max(high, low + 1e-6))
 
-    grey_level = (found.white - found.black) / 255
-    is_blackened = (highs > lows) & (highs < found.black + 2 * grey_level)
-    is_whitened = lows > found.white
-    is_ruined = is_blackened | is_whitened
-    if is_ruined.mean() > ODD_IMAGES:
-        ruined, other = is_ruined.argmax(), highs.argmax()
+    grey_level = (pixel_range.white - pixel_range.black) / 255
+    becomes_black = (highs > lows) & (highs < pixel_range.black + 2 * grey_level)
+    becomes_white = lows > pixel_range.white
+    becomes_blank = becomes_black | becomes_white
+    if becomes_blank.mean() > OUTLIER_IMAGES:
+        blank, brightest = becomes_blank.argmax(), highs.argmax()
         raise UserError(
-            f"the images have no common range: {name_of(deep[ruined])} has values up to {highs[ruined]:g}, and "
-            f"{name_of(deep[other])} up to {highs[other]:g}. Save them all alike, or give --pixel_range LOW HIGH."
+            f"the images have no common range: {name_of(rows[blank])} has values up to {highs[blank]:g}, and "
+            f"{name_of(rows[brightest])} up to {highs[brightest]:g}. "
+            "Save all images on the same scale, or pass --pixel_range LOW HIGH."
         )
-    return found
+    return pixel_range
+
+
+def _white_level(high: float, is_float: bool) -> float:
+    """Round the dataset's highest value up to a standard white level, if there is a plausible one."""
+    tolerance = 1 + OVERSHOOT if is_float else 1
+    if is_float and 1 / 16 < high <= tolerance:
+        return 1
+    if is_float and 0 < high <= 16:
+        return high
+    return next((white for white in STANDARD_WHITE_LEVELS if high <= white * tolerance), high)
 
 
 def describe_range(pixel_range: PixelRange | list[float]) -> str:
     black, white = pixel_range
-    return f"In images deeper than 8 bits, {black:g} is black and {white:g} is white."
+    return f"In images with more than 8 bits per channel, {black:g} is black and {white:g} is white."

@@ -1,4 +1,4 @@
-"""Images deeper than 8 bits give the pixels, and so the scores, of their 8-bit originals."""
+"""Copies of a dataset with more than 8 bits per channel give the same pixels and metrics as the 8-bit original."""
 
 import io
 
@@ -15,10 +15,10 @@ from imtrain.data.decode import open_bytes, whole
 from imtrain.data.formats import PixelRange
 
 
-def with_odd_pixel(value):
+def with_outlier(value):
     def convert(pixels):
         values = (pixels / 255).astype(np.float32)
-        values[0, 0] = value  # The centre crop leaves this corner out.
+        values[0, 0] = value  # The centre crop excludes this corner.
         return values
 
     return convert
@@ -31,9 +31,9 @@ COPIES = {
     "bytes in int32": (lambda x: x.astype(np.int32), ".tif", [0, 255]),
     "floats to 255": (lambda x: x.astype(np.float64), ".tif", [0, 255]),
     "floats from -1": (lambda x: (x / 127.5 - 1).astype(np.float32), ".tif", [-1, 1]),
-    "one of 1.01": (with_odd_pixel(1.01), ".tif", [0, 1]),
-    "one of 1000": (with_odd_pixel(1000), ".tif", [0, 1]),
-    "one NaN": (with_odd_pixel(np.nan), ".tif", [0, 1]),
+    "one pixel of 1.01": (with_outlier(1.01), ".tif", [0, 1]),
+    "one pixel of 1000": (with_outlier(1000), ".tif", [0, 1]),
+    "one NaN": (with_outlier(np.nan), ".tif", [0, 1]),
 }
 
 
@@ -50,35 +50,36 @@ def original(request, base, data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", COPIES)
-def test_a_deep_copy_trains_and_scores_as_its_original(original, data, tmp_path, out, kind):
-    (mode, flags, wanted, wanted_inputs), (convert, suffix, pixel_range) = original, COPIES[kind]
+def test_a_high_depth_copy_gives_the_same_inputs_and_results(original, data, tmp_path, out, kind):
+    (mode, flags, expected, expected_inputs), (convert, suffix, pixel_range) = original, COPIES[kind]
     copy = saved_as(data, tmp_path / "data", convert, suffix, mode)
     run, inputs = inputs_seen(out, *flags, "--data_dir", copy)
-    assert torch.equal(torch.cat(inputs), torch.cat(wanted_inputs)) and run.result == wanted.result
+    assert torch.equal(torch.cat(inputs), torch.cat(expected_inputs)) and run.result == expected.result
     assert (
         run.checkpoint()["preprocessing"]["pixel_range"] == pixel_range and f"{pixel_range[1]} is white" in run.output
     )
 
 
-def test_the_range_is_the_data_sets_and_travels_with_the_model(base, data, tmp_path, out):
+def test_prediction_uses_the_range_of_the_training_data(base, data, tmp_path, out):
     copy = saved_as(data, tmp_path / "data", COPIES["12 bits"][0], ".png")
     tool("pack", copy, tmp_path / "pack")
     run = train(out, *base, "--data_dir", tmp_path / "pack")
     dark = np.random.default_rng(0).integers(12, size=(20, 20), dtype=np.uint8)
-    imagecodecs.imwrite(tmp_path / "dark.png", deep := COPIES["12 bits"][0](dark))  # Alone, it would pass for 8 bits.
+    dark_12_bit = COPIES["12 bits"][0](dark)  # Its values are below 255, so by itself it would look like 8-bit data.
+    imagecodecs.imwrite(tmp_path / "dark.png", dark_12_bit)
     model = imtrain.load(run.folder / "latest.pth", NET)
-    assert torch.equal(model.predict([tmp_path / "dark.png", deep]), model.predict([dark, dark]))
+    assert torch.equal(model.predict([tmp_path / "dark.png", dark_12_bit]), model.predict([dark, dark]))
 
 
-def test_a_given_range_is_a_window(base, data, tmp_path, out):
+def test_an_explicit_range_clips_the_values_outside_it(base, data, tmp_path, out):
     copy = saved_as(data, tmp_path / "data", lambda x: x.astype(np.int16) * 4 - 1000)
     plain = saved_as(data, tmp_path / "plain", lambda x: np.clip(2 * x.astype(int) - 100, 0, 255).astype(np.uint8))
     run = train(out, *base, "--data_dir", copy, "--pixel_range", -800, -290)
-    assert run.result == train(tmp_path / "wanted", *base, "--data_dir", plain).result
-    assert "no effect" in refusal(tmp_path / "refused", *base, "--pixel_range", 0, 9)
+    assert run.result == train(tmp_path / "expected", *base, "--data_dir", plain).result
+    assert "no effect" in refusal(tmp_path / "rejected", *base, "--pixel_range", 0, 9)
 
 
-def test_images_without_a_common_range_are_refused(base, data, tmp_path, out):
+def test_images_without_a_common_range_are_rejected(base, data, tmp_path, out):
     saved_as(data / "train", tmp_path / "data/train", lambda x: x.astype(np.uint16) * 257)
     saved_as(data / "val", tmp_path / "data/val", lambda x: (x / 255).astype(np.float32))
     assert "no common range" in refusal(out, *base, "--data_dir", tmp_path / "data")
@@ -86,7 +87,7 @@ def test_images_without_a_common_range_are_refused(base, data, tmp_path, out):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("planes", ["contig", "separate"])
-def test_deep_tiffs_are_turned_upright_and_blended_onto_white(orientation, planes):
+def test_16_bit_tiffs_are_made_upright_and_blended_onto_white(orientation, planes):
     pixels = np.random.default_rng(0).integers(256, size=(5, 7, 4), dtype=np.uint8)
     stored = pixels.astype(np.uint16) * 257
     tags = {"photometric": "rgb", "planarconfig": planes, "extrasamples": ["unassalpha"], "compression": "lzw"}
@@ -94,6 +95,6 @@ def test_deep_tiffs_are_turned_upright_and_blended_onto_white(orientation, plane
     tifffile.imwrite(file := io.BytesIO(), stored, extratags=[(274, "H", 1, orientation)], **tags)
     image = Image.alpha_composite(Image.new("RGBA", (7, 5), "white"), Image.fromarray(pixels))
     image.getexif()[274] = orientation
-    picture = open_bytes(file.getvalue(), PixelRange(0, 65535))
-    wanted = np.asarray(ImageOps.exif_transpose(image), int)[..., :3]
-    assert np.abs(picture.region(whole(picture))[..., :3] - wanted).max() <= 1
+    opened = open_bytes(file.getvalue(), PixelRange(0, 65535))
+    expected = np.asarray(ImageOps.exif_transpose(image), int)[..., :3]
+    assert np.abs(opened.region(whole(opened))[..., :3] - expected).max() <= 1
