@@ -1,15 +1,15 @@
-# Sourced by each experiment script. `train FLAGS...` starts train.py; later flags win over earlier ones.
+# Sourced by each experiment script. `train FLAGS...` starts train.py. Later flags override earlier ones.
 #
 #   LAUNCHER        python (default), torchrun, horovodrun, mpirun or srun
-#   NPROC           processes to start (default: one for each GPU or slot of each host; srun: the job's tasks)
-#   LAUNCHER_ARGS   further words for the launcher, such as its hosts
-#   IMTRAIN_PYTHON  the interpreter (default: .venv's, else python3)
+#   NPROC           number of processes (default: one per GPU or slot on each host; with srun, the job's tasks)
+#   LAUNCHER_ARGS   extra arguments for the launcher, such as the list of hosts
+#   IMTRAIN_PYTHON  the Python interpreter (default: the one in .venv, or else python3)
 set -eo pipefail  # Not -u: before bash 4.4, an empty array counts as unset.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-# Each experiment has a folder of its own, and continues there when its script is run again.
+# Each experiment saves to runs/<script name>, and resumes from there when its script is run again.
 own_folder=(--save_dir "$root/runs/$(basename "$0" .sh)" --auto_resume)
 
-# The hosts that the launcher's words name, each as `name` or `name slots`. A name that is repeated counts its slots so.
+# Print the hosts in the launcher's arguments, one per line as `name` or `name slots`. Repeated names are summed.
 named_hosts() {
   while [ $# -gt 1 ]; do
     case $1 in
@@ -34,15 +34,15 @@ train() {
     fi
     if [ "$total" = 0 ]; then
       total=${each:-$gpus}
-      [ "$launcher" != mpirun ] || total=$((total * ${SLURM_JOB_NUM_NODES:-1}))  # It finds a job's nodes by itself.
+      [ "$launcher" != mpirun ] || total=$((total * ${SLURM_JOB_NUM_NODES:-1}))  # mpirun finds the job's nodes.
     fi ;;
   esac
   case $launcher in
     python) start=("$python") ;;
     torchrun)
-      # Without a meeting place of the user's, take a free port, so that several runs can share the machine.
+      # Unless the user has configured the rendezvous, use a free port, so that several runs can share the machine.
       [[ ${LAUNCHER_ARGS:-} =~ (master|rdzv)[-_] ]] || more+=(--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1)
-      # Otherwise torchrun does not tell a node that joins later where the ranks meet.
+      # Without this, torchrun does not pass the rendezvous address to a node that joins later.
       export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=${TORCH_DISABLE_SHARE_RDZV_TCP_STORE:-1}
       start=("$python" -m torch.distributed.run --nproc-per-node "${NPROC:-$gpus}" "${more[@]}") ;;
     horovodrun)
@@ -53,17 +53,17 @@ train() {
       read -r first _ <<<"$hosts"
       [[ $first != localhost && $first != 127.* ]] || first=$(hostname)
       [ "$(wc -l <<<"$hosts")" = 1 ] || export MASTER_ADDR=${MASTER_ADDR:-$first}
-      local each_node=(-ppn "${gpus:-}")  # MPICH and Intel MPI, which pass the environment on by themselves.
+      local each_node=(-ppn "${gpus:-}")  # MPICH and Intel MPI, which forward the environment themselves.
       if [[ $(mpirun --version 2>&1) =~ Open\ ?(MPI|RTE) ]]; then
         each_node=(--map-by "ppr:${gpus:-}:node" --oversubscribe)
         [ "$(id -u)" != 0 ] || more+=(--allow-run-as-root)
         for name in MASTER_ADDR MASTER_PORT; do [ -z "${!name:-}" ] || more+=(-x "$name"); done
       fi
-      # Where nothing says how many ranks a host gets, the launcher would go by its cores, or give it one.
+      # Default to one rank per GPU. Otherwise mpirun would start one per core, or only one per host.
       [[ -n ${NPROC:-}$each || $hosts =~ [[:blank:]][0-9] || ${LAUNCHER_ARGS:-} =~ map-by ]] || more+=("${each_node[@]}")
-      # Bound to one core, a rank's loader workers would all share it.
+      # If a rank were bound to one core, all its loader workers would share that core.
       start=(mpirun -np "${NPROC:-$total}" --bind-to none "${more[@]}" "$python") ;;
-    # With --kill-on-bad-exit, the first rank to stop would have the others killed, and hide its status.
+    # With --kill-on-bad-exit, srun would kill the other ranks when the first one stops, and hide its exit status.
     srun) start=(srun ${NPROC:+--ntasks "$NPROC"} --kill-on-bad-exit=0 --wait 20 "${more[@]}" "$python") ;;
     *) echo "error: unknown LAUNCHER $launcher. Choose python, torchrun, horovodrun, mpirun or srun." >&2; exit 2 ;;
   esac

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up .venv and train on generated shapes: no download, and about half a minute on two cores.
+# Set up .venv and train on generated images of shapes. Needs no dataset, and trains for about 30 s on two cores.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 [ -n "${IMTRAIN_PYTHON:-}" ] || bash "$root/launch/setup.sh"
 train "${own_folder[@]}" --dataset demo --arch cifar_resnet20 \

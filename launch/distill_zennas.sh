@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
-# A small network taught by EfficientNet-B3 at 320 px, as ZenNAS trains (scripts/Zen_NAS_ImageNet_flops400M.sh).
-# Add --data_dir. Differences: the student is MobileNetV3 with its own initialisation, not a searched network, so no
-# published score applies; no PCA lighting noise; the stages are found by stride; shrinking is antialiased.
+# Distil EfficientNet-B3 at 320 px into a small network, as ZenNAS does (scripts/Zen_NAS_ImageNet_flops400M.sh).
+# Pass --data_dir. Differences from the original:
+# - The student is MobileNetV3 with its default init, not a searched network, so no published accuracy applies.
+# - There is no PCA lighting noise.
+# - The stages for feature distillation are found by their stride.
+# - Downscaling is antialiased.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 train "${own_folder[@]}" --dataset imagenet --arch mobilenet_v3_large --epochs 480 --batch_size_per_gpu 64 \
   --lr_per_256 0.1 --warmup 5 --nesterov --wd 4e-5 --bn_momentum 0.01 \

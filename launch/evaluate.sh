@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
-# Score weights: bash launch/evaluate.sh runs/demo/best.pth [--data_dir OTHER]
+# Evaluate a checkpoint: bash launch/evaluate.sh runs/demo/best.pth [--data_dir OTHER]
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
-train --evaluate_only --load_parameters_from "${1:?give the file of weights first}" "${@:2}"
+train --evaluate_only --load_parameters_from "${1:?pass the checkpoint as the first argument}" "${@:2}"

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Build Horovod for the torch in .venv and install it there. `pip install horovod` fails beside current torch.
-# Needs g++ and cmake 3. Builds with MPI where mpicxx is found, and for GPUs where nvcc and a GPU are,
-# or with HOROVOD_CUDA=1. NCCL is $HOROVOD_NCCL_HOME's, else the one that torch has brought along.
+# Build Horovod for the torch in .venv, and install it there. `pip install horovod` fails with current torch.
+# Needs g++ and cmake 3. MPI support is built if mpicxx is found. GPU support is built if nvcc and a GPU are found, or
+# if HOROVOD_CUDA=1. NCCL comes from $HOROVOD_NCCL_HOME, or else from the copy that was installed with torch.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 bash "$root/launch/setup.sh"
@@ -21,17 +21,17 @@ if [ "${HOROVOD_CUDA:-}" = 1 ] || { command -v nvcc >/dev/null && has_gpu; }; th
   features+=-cuda
   torchs_nccl=$("$python" -c 'import nvidia.nccl as n; print(n.__path__[0])' 2>/dev/null || echo /usr)
   nccl=${HOROVOD_NCCL_HOME:-$torchs_nccl}
-  # That one has no libnccl.so, which CMake looks for. So the file itself is named.
+  # torch's copy lacks the libnccl.so that CMake looks for, so CMake is given the path of the versioned file.
   nccl_library=$(find "$nccl"/lib* -maxdepth 2 -name libnccl.so.2 -print -quit 2>/dev/null || true)
   if [ -e "$nccl/include/nccl.h" ] && [ -n "$nccl_library" ]; then
     export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_NCCL_LINK=SHARED HOROVOD_NCCL_HOME=$nccl
     features+=-nccl
   else
-    echo "warning: $nccl has no NCCL, so gradients will travel through the host, which is slow. Set HOROVOD_NCCL_HOME." >&2
+    echo "warning: $nccl has no NCCL, so gradients will go through CPU memory, which is slow. Set HOROVOD_NCCL_HOME." >&2
   fi
 fi
 
-# The extension is tied to one torch and one Python, so both are in the cache key.
+# The extension only works with the torch and Python versions it was built for, so both are in the cache key.
 build=$("$python" -c 'import sys, importlib.metadata as m; print(m.version("torch"), sys.implementation.cache_tag, sep="-")')
 build=horovod-$version-patches2-torch-$build-$features
 wheels=${IMTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/imtrain}/$build
@@ -54,7 +54,7 @@ if ! compgen -G "$wheels/*.whl" >/dev/null; then
   cd "$work/horovod-$version"
   # Current torch headers need C++20.
   sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 20/' CMakeLists.txt horovod/torch/CMakeLists.txt
-  # Its second Gloo context forgets the network interface, and advertises what the host's name resolves to.
+  # Horovod's second Gloo context ignores the chosen network interface, and advertises the address of the host name.
   sed -i '/::InitializeForProcessSet/,/^}/s/iface = gloo_iface_/iface = global_context.gloo_iface_/' horovod/common/gloo/gloo_context.cc
   # PyPI's torch is a CUDA build, which would make Horovod look for a CUDA compiler.
   [[ $features == *cuda* ]] || sed -i 's/torch.version.cuda is not None/False/' cmake/Modules/FindPytorch.cmake

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# ResNet-50 by recipe A3 of "ResNet strikes back" (Wightman et al., 2021), for which timm reports 78.1 top-1.
-# Add --data_dir. Differences: resizing and RandAugment are always bicubic, not at random bilinear; the rate changes
-# each update and starts and ends at 0; bf16 in place of fp16.
+# ResNet-50 with recipe A3 of "ResNet strikes back" (Wightman et al., 2021), for which timm reports 78.1% top-1.
+# Pass --data_dir. Differences from the original:
+# - Resizing and RandAugment always use bicubic interpolation, instead of choosing bilinear or bicubic at random.
+# - The learning rate changes at every update, and starts and ends at 0.
+# - It uses bf16 instead of fp16.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 train "${own_folder[@]}" --dataset imagenet --arch timm:resnet50 --epochs 100 --batch_size 2048 --auto_batch_size \
   --optimizer lamb --lr 8e-3 --warmup 5 --wd 0.02 \

@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
-# ResNet-50 by torchvision's second recipe (IMAGENET1K_V2), which reports 80.9 top-1. Add --data_dir.
-# The smoothing is torch's 0.1, and the EMA decay is the source's (every 32nd step) spread over all steps.
-# Differences: the rate changes each update, not each epoch, and warms up from 0, not 1%; the head's bias has no decay;
-# repeats of an image stay on one rank; mixed precision.
+# ResNet-50 with torchvision's second recipe (IMAGENET1K_V2), which reaches 80.9% top-1. Pass --data_dir.
+# The label smoothing equals torch's 0.1. The original updates its EMA every 32 steps, and the decay here is the
+# equivalent for an update at every step. Differences from the original:
+# - The learning rate changes at every update instead of every epoch, and warms up from 0 instead of 1%.
+# - The bias of the head has no weight decay.
+# - The repeats of an image stay on one rank.
+# - It uses mixed precision.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 train "${own_folder[@]}" --dataset imagenet --arch resnet50 --epochs 600 --batch_size 1024 \
   --lr 0.5 --warmup 5 --wd 2e-5 --ema --ema_decay 0.999966 \

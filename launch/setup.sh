@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Make .venv and install requirements.txt and any further requirement files given. A repeat costs nothing.
+# Create .venv, and install requirements.txt and any other requirements files that are passed as arguments.
+# Files that have already been installed are skipped.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
-# Newer Pythons work too, but some requirements have no wheels for them yet.
+# Newer versions of Python work too, but some requirements have no wheels for them yet.
 version=$(<"$root/.python-version")
 
 require_version() {
@@ -16,7 +17,7 @@ if [ -x "$venv/bin/pip" ]; then
 else
   python=${PYTHON:-python$version}
   [ -n "${PYTHON:-}" ] || "$python" -c '' 2>/dev/null || python=python3
-  require_version "$python" "Set PYTHON to one."
+  require_version "$python" "Set PYTHON to a suitable interpreter."
   "$python" -m venv "$venv"
 fi
 for list in "$root/requirements.txt" "$@"; do
