@@ -28,10 +28,10 @@ from imtrain.config.values import (
 from imtrain.models.user_file import load_py_module_from_path as load_py_module_from_path
 from imtrain.models.user_file import names_python_file
 from imtrain.system.errors import BAD_FLAGS, FlagError, UserError
-from imtrain.system.pyobj import load_pyobj as load_pyobj
-from imtrain.system.pyobj import save_pyobj as save_pyobj
-from imtrain.system.pyobj import smart_round as smart_round
+from imtrain.system.files import load_pyobj as load_pyobj
+from imtrain.system.files import save_pyobj as save_pyobj
 from imtrain.system.sizes import RESIZE_STAGES, Size
+from imtrain.system.sizes import smart_round as smart_round
 
 DECAY_TO_TARGET_MODES, STEP_MODES = ("cosine", "linear", "poly"), ("step", "stagedecay")
 LR_MODES = (*DECAY_TO_TARGET_MODES, "partial_cosine", *STEP_MODES)
@@ -384,7 +384,8 @@ def _invalid_values(opt: Options) -> list[tuple[Any, str]]:
         ((opt.rand_augment or "").isdigit() and int(opt.rand_augment) > 10, "--rand_augment must be 0 to 10."),
         (has_teacher(opt) and not (opt.teacher_logit_weight or opt.teacher_feature_weight),
          "the teacher has no effect. Set --teacher_logit_weight or --teacher_feature_weight above 0."),
-        (not _is_checkpoint_format(opt.checkpoint_format), "--checkpoint_format must be a file name with {epoch} in it."),
+        (not _is_checkpoint_format(opt.checkpoint_format),
+         "--checkpoint_format must be a file name with {epoch} in it."),
     ]
 # fmt: on
 

@@ -38,7 +38,7 @@ from imtrain.distributed.backends import init_distributed
 from imtrain.distributed.comm import DistributedModel, ProcessGroup
 from imtrain.distributed.signals import ControlFlags, StopSignal, UpdateFlagSync
 from imtrain.distributed.sync_bn import synced_batch_norm
-from imtrain.models.build import Architecture, build_model
+from imtrain.models.build import build_model
 from imtrain.models.inspect import freeze, lr_scales, zero_head
 from imtrain.results import folds, messages, report, resume
 from imtrain.results.evaluation import Evaluation, OutputCollector, Results
@@ -364,7 +364,7 @@ def create_model(opt: Options, initial: InitialFiles, comm: ProcessGroup) -> tup
     """Return the model on its device, and whether its head is newly initialised and not from the initial weights."""
     settings.seed_everything(opt.run_seed, comm.device)
     sizes = [*training_sizes(opt), Size.of(opt.val_image_size)]
-    return build_model(opt.to_dataclass(Architecture), opt, initial.weights, sizes, comm, vars(opt))
+    return build_model(opt, initial.weights, sizes, comm)
 
 
 def create_run(opt: Options, data: DataSplits, comm: ProcessGroup, stop: StopSignal, stack: ExitStack) -> Run:

@@ -15,9 +15,9 @@ import yaml
 from benchmarks import loader
 from benchmarks.common import ROOT, TRAIN, command_seconds, compare, last_logged_rate, linked_data_set, run
 from benchmarks.training import timm_fast
-from imtrain.results.writer import BackgroundWriter
 from imtrain.system.devices import choose_device
 from imtrain.system.hardware import core_share
+from imtrain.training.checkpointer import BackgroundWriter
 from utils import save_checkpoint
 
 Figures = dict[str, float]

@@ -41,22 +41,26 @@ HELD = contextlib.ExitStack()  # A loader stays open until it has been measured.
 
 def imtrain_epoch(data: str, policy: str, *speed_flags: str) -> Epoch:
     from global_utils import parse_cmd_options
-    from imtrain.config.assignments import Assignment
-    from imtrain.config.feeding import build_sampler, open_feed
-    from imtrain.config.plan import make_plan
-    from imtrain.config.start import Start
+    from imtrain.config.initial import InitialFiles
+    from imtrain.config.resolve import resolve_options
+    from imtrain.data.loader import DataLoader
     from imtrain.distributed.comm import Node, ProcessGroup
+    from imtrain.distributed.signals import StopSignal
+    from imtrain.system.sizes import Size
 
     flags = ["--data_dir", data, "--save_dir", ".", "--dataloader_testing", *POLICIES[policy][0], *speed_flags]
     opt = parse_cmd_options([*flags, "--batch_size", str(BATCH)])
-    plan = make_plan(Assignment(opt, ".", 0), Start(), ProcessGroup(Node(cores=WORKERS)))
-    loader = HELD.enter_context(open_feed(plan, plan.preprocessing.size)).loader
-    sampler, epochs = build_sampler(plan), itertools.count()
+    comm = ProcessGroup(Node(cores=WORKERS))
+    opt, splits = resolve_options(opt.replaced(run_seed=0), InitialFiles(), comm)
+    size, epochs = Size.of(opt.input_image_size), itertools.count()
+    unreadable_list = Path(HELD.enter_context(tempfile.TemporaryDirectory()), "unreadable.txt")
+    loader = DataLoader(opt, splits.splits, size, comm, StopSignal(owns_process=True), unreadable_list)
+    HELD.callback(loader.close)
 
     def epoch() -> int:
         number = next(epochs)
-        requests = [update.batches[0] for update in sampler.updates(number)]
-        return sum(len(batch.pixels) for batch in loader.batches("train", requests, plan.preprocessing.size, number))
+        batches = loader.prefetcher.batches("train", loader.sampler.batches(number), size, number)
+        return sum(len(batch.pixels) for batch in batches)
 
     return epoch
 

@@ -113,7 +113,7 @@ def _config(checkpoint: Checkpoint) -> dict[str, Any]:
             **{key: registered[key] for key in KEPT_FROM_TIMM},
             "num_classes": len(checkpoint.classes),
             "input_size": [3, *preprocessing.val_size],
-            **preprocessing.view_mode._asdict(),
+            **preprocessing.eval_crop._asdict(),
             "interpolation": preprocessing.interpolation,
             "mean": preprocessing.mean,
             "std": preprocessing.std,

@@ -46,29 +46,29 @@ def test_a_loss_term(follow, base, start, data, out):
     assert all(b"focal_loss" in file.read_bytes() for file in places)
 
 
-def test_a_score(follow, base, tmp_path, out):
+def test_a_metric(follow, base, tmp_path, out):
     near = {"a": (100, 100, 100), "b": (130, 100, 100), "c": (100, 130, 100)}
     data = make_images(tmp_path / "data/train", 12, classes=near).parent
     make_images(data / "val", 10, seed=1, classes=near)
-    copy = follow("A score")
+    copy = follow("A metric")
     flags = [*base, "--data_dir", data, "--epochs", 8, "--lr", 0.3, "--best_metric", "worst_recall"]
     run = copy.train(out, *flags)
     files = sorted(data.glob("val/*/*"))
-    guesses = imtrain.load(out / "latest.pth", run.options["arch"]).predict(files).argmax(1).view(3, 10)
-    assert run.result["worst_recall"] == min(10 * (guesses[label] == label).sum().item() for label in range(3))
-    merits = [
+    predicted = imtrain.load(out / "latest.pth", run.options["arch"]).predict(files).argmax(1).view(3, 10)
+    assert run.result["worst_recall"] == min(10 * (predicted[label] == label).sum().item() for label in range(3))
+    keys = [
         (recall, -loss) for recall, loss in zip(run.column("val_worst_recall"), run.column("val_loss"), strict=True)
     ]
-    assert run.result["best_epoch"] == merits.index(max(merits)) and "Best worst_recall" in run.output
+    assert run.result["best_epoch"] == keys.index(max(keys)) and "Best worst_recall" in run.output
 
 
-def test_a_kind_of_data(follow, base, data, tmp_path, out):
+def test_a_data_source(follow, base, data, tmp_path, out):
     (tmp_path / "data").mkdir()
     rows = [(f"{f.parent.name}/{f.name}", f.parent.name, f.read_bytes()) for f in data.glob("train/*/*")]
     with contextlib.closing(sqlite3.connect(tmp_path / "data/images.sqlite")) as database, database:
         database.execute("CREATE TABLE images(name, label, file)")
         database.executemany("INSERT INTO images VALUES (?, ?, ?)", rows)
-    run = follow("A kind of data").train(out, *base, "--data_dir", tmp_path / "data")
+    run = follow("A data source").train(out, *base, "--data_dir", tmp_path / "data")
     assert difference(run.weights, train(tmp_path / "folders", *base, "--data_dir", data / "train").weights) == 0
 
 
@@ -82,16 +82,16 @@ def test_an_augmentation(follow, base, tmp_path, out):
     assert 8 <= is_grey.sum() <= 24 and torch.equal(seen[~is_grey], plain[~is_grey])
 
 
-def test_a_rule_for_rates(follow, base, tmp_path):
+def test_per_layer_learning_rates(follow, base, tmp_path):
     flags = [*base, "--arch", "cifar_resnet20", "--model_kwargs", "width=4", "--batch_size", 45]
     first, plain = train(tmp_path / "first", *flags, "--lr", 0).weights, train(tmp_path / "plain", *flags).weights
-    scaled = follow("A rule for rates").train(tmp_path / "scaled", *flags).weights
+    scaled = follow("Per-layer learning rates").train(tmp_path / "scaled", *flags).weights
     for name, scale in ("fc.weight", 1), ("stem.0.1.bias", 0.1), ("stem.0.0.weight", 0.1):
         torch.testing.assert_close(scaled[name] - first[name], scale * (plain[name] - first[name]))
 
 
 def test_a_tracker(follow, base, out):
-    run = follow("A tracker").train(out, *base, "--print_freq", 2)
+    run = follow("An experiment tracker").train(out, *base, "--print_freq", 2)
     lines = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
     assert [(x["series"], x["number"]) for x in lines] == [
         ("update", 2),

@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import re
+from collections import Counter
 
 from helpers import ROOT
 
@@ -9,14 +11,15 @@ LEVELS = [
     ["train"],
     ["global_utils", "utils"],
     ["imtrain"],
-    ["imtrain.options"],
+    ["imtrain.config"],
     ["imtrain.training"],
     ["imtrain.results"],
+    ["imtrain.tasks"],
     ["imtrain.models"],
-    ["imtrain.data.sources"],
-    ["imtrain.data.pipeline"],
-    ["imtrain.cluster"],
-    ["imtrain.system"],
+    ["imtrain.data", "imtrain.migrations"],
+    ["imtrain.losses", "imtrain.metrics"],
+    ["imtrain.distributed"],
+    ["imtrain.system", "imtrain.config.options"],
 ]
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts): file
@@ -40,6 +43,19 @@ def imports(module):
 
 def test_no_module_imports_a_higher_one_and_there_is_no_circle():
     graph = {module: imports(module) for module in FILES}
-    assert "imtrain.training.objective" in graph["train"]
+    assert "imtrain.training.amp" in graph["train"]
     assert [(module, other) for module in graph for other in graph[module] if level(other) < level(module)] == []
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_exceptions_end_in_error_and_class_names_are_unique():
+    classes = [
+        node
+        for file in FILES.values()
+        for node in ast.parse(file.read_text()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    ]
+    assert [name for name, count in Counter(node.name for node in classes).items() if count > 1] == []
+    exceptions = [node.name for node in classes if re.search("Error|Exception", " ".join(map(ast.unparse, node.bases)))]
+    # imtrain.Stopped is no error. It is the counterpart of KeyboardInterrupt for SIGTERM.
+    assert [name for name in exceptions if not name.endswith("Error")] == ["Stopped"]

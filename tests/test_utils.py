@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from sklearn.utils import compute_class_weight
 from timm.loss import BinaryCrossEntropy
 
-from utils import AverageMeter, BinaryLoss, ClassWeighted, LabelSmoothLoss, Metric, accuracy
+from imtrain.losses import BinaryLoss, ClassWeighted
+from utils import AverageMeter, LabelSmoothLoss, Metric, accuracy
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from imtrain.system.errors import FlagError, suggestion
 
 ArgumentGroup = argparse._ArgumentGroup
 
-TYPO_SIMILARITY = 0.85  # An unknown flag this similar to one of ours is a typo, and not a flag of a model file.
+TYPO_SIMILARITY = 0.82  # An unknown flag this similar to one of ours is a typo, and not a flag of a model file.
 # The flags of timm's and torchvision's training scripts, with underscores for hyphens, and our equivalents.
 COUNTERPARTS = {
     **dict.fromkeys(["--data", "--data_path"], "--data_dir"),
@@ -35,6 +35,7 @@ COUNTERPARTS = {
     **dict.fromkeys(["--initial_checkpoint", "--checkpoint", "--pretrained_path"], "--load_parameters_from"),
     **dict.fromkeys(["--log_wandb", "--wandb_project"], "--wandb"),
     "-b": "--batch_size_per_gpu",
+    "--batch": "--batch_size",
     "--learning_rate": "--lr",
     "--model": "--arch",
     "--class_map": "--classes",

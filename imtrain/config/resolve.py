@@ -29,8 +29,7 @@ from imtrain.results.resume import check_resume
 from imtrain.results.run_dir import OPTIONS, RunDir
 from imtrain.system.errors import UserError
 from imtrain.system.files import write_text
-from imtrain.system.pyobj import smart_round
-from imtrain.system.sizes import Size, ceil_div
+from imtrain.system.sizes import Size, ceil_div, smart_round
 from imtrain.tasks import get_task
 from imtrain.training.amp import choose_precision
 from imtrain.training.dry_run import DryRun

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imtrain.data.decode import Box, Picture, PngImage, whole
+from imtrain.data.decode import Box, LazyImage, PngImage, full_box
 from imtrain.data.formats import as_uint32, pillow_view, rgb_to_rgbx, rgbx_to_rgb
 from imtrain.distributed.comm import ProcessGroup
 from imtrain.system import linux
@@ -151,7 +151,7 @@ class ImageCache:
         return is_cached
 
     def has_room(self, index: int, num_pixels: int) -> bool:
-        """Return whether an image may be added, and record the answer for `share_that_fits`."""
+        """Return whether an image may be added, and record the answer for `cached_fraction`."""
         self._check_memory()
         fits = self.is_growing and not self.is_released and self._position() + 3 * num_pixels <= self.segment_end
         self.did_not_fit[index] = not fits
@@ -171,7 +171,7 @@ class ImageCache:
             self.offsets[index, variant] = end - rgb.size  # This publishes the pixels, so it must follow them.
             self.sizes[index] = size
 
-    def share_that_fits(self, num_images: int) -> float:
+    def cached_fraction(self, num_images: int) -> float:
         """Return the fraction of the first `num_images` that fit, counting any that have not been loaded yet."""
         return 0 if self.is_released else 1 - float(self.did_not_fit[:num_images].mean())
 
@@ -232,7 +232,7 @@ def _open_node_file(comm: ProcessGroup) -> tuple[int, int, int, int]:
 
 
 class MultiScaleImage:
-    """A `Picture` that serves crops from the few scales that most of them need, and caches those scales.
+    """A `LazyImage` that serves crops from the few scales that most of them need, and caches those scales.
 
     The scale from which a crop is taken does not depend on what is cached, so the pixels do not either. The file is
     opened only if the cache cannot serve the crop.
@@ -240,13 +240,13 @@ class MultiScaleImage:
 
     def __init__(
         self,
-        open_file: Callable[[], Picture],
-        common_reductions: Callable[[Picture], list[int]],
+        open_file: Callable[[], LazyImage],
+        common_reductions: Callable[[LazyImage], list[int]],
         cache: ImageCache | None,
         index: int,
     ) -> None:
         self.open_file, self.cache, self.index = open_file, cache, index
-        self.file: Picture | None = None
+        self.file: LazyImage | None = None
         self.was_cached = cache is not None and min(cache.size_of(index)) > 0
         if cache and self.was_cached:
             self.height, self.width = cache.size_of(index)
@@ -277,14 +277,14 @@ class MultiScaleImage:
     def _num_pixels(self, reduction: int) -> int:
         return (self.height // reduction) * (self.width // reduction)
 
-    def _opened(self) -> Picture:
+    def _opened(self) -> LazyImage:
         self.file = self.file or self.open_file()
         return self.file
 
     def _decode(self, box: Box, reduction: int) -> np.ndarray:
         if self.supports_reduction or reduction == 1:
             return self._opened().region(box, reduction)
-        reduced = pillow_view(self._opened().region(whole(self))).reduce(reduction)
+        reduced = pillow_view(self._opened().region(full_box(self))).reduce(reduction)
         return box.crop(np.array(reduced), reduction)
 
     def _store(self, cache: ImageCache, reduction: int) -> None:
@@ -294,6 +294,6 @@ class MultiScaleImage:
         if isinstance(file, PngImage) and reduction == 1:
             rgb = file.rgb()  # This avoids converting to RGBX and back.
         else:
-            rgb = rgbx_to_rgb(self._decode(whole(self), reduction))
+            rgb = rgbx_to_rgb(self._decode(full_box(self), reduction))
         cache.supports_reduction[self.index] = self.supports_reduction
         cache.put(self.index, VARIANT_OF_REDUCTION[reduction], rgb, Size(self.height, self.width))

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from imtrain.data.cache import RESIZED_VARIANT, Footprint, ImageCache, MultiScaleImage
-from imtrain.data.decode import Picture, StoredImage, UnreadableImageError
+from imtrain.data.decode import LazyImage, StoredImage, UnreadableImageError
 from imtrain.data.formats import rgb_to_rgbx, rgbx_to_rgb
 from imtrain.data.sampler import seeded_rngs
 from imtrain.data.transforms import Augmentation, Preprocessing
@@ -53,7 +53,7 @@ class LabelledImages(Protocol):
 
     def read(self, index: int) -> StoredImage: ...
 
-    def open(self, index: int, is_verified: bool = False) -> Picture:
+    def open(self, index: int, is_verified: bool = False) -> LazyImage:
         """Read the image and pass it to `open_image`."""
 
 
@@ -94,7 +94,7 @@ class ImageDataset:
     seed: int | None = None
     """With a seed (training), an unreadable image is replaced by a random one. Without (evaluation), it is skipped."""
     cache: ImageCache | None = None
-    first_in_cache: int = 0
+    cache_offset: int = 0
     """The cache index of this split's first image. The splits share one cache."""
 
     def __post_init__(self) -> None:
@@ -115,7 +115,7 @@ class ImageDataset:
                 rows = slice(start, start + chunk_size)
                 self._load_chunk(result.indices[rows], rngs[rows], out[rows], result.failures)
                 if self.augmentation:
-                    self.augmentation.finish(out[rows], rngs[rows], result.erase_boxes[rows])
+                    self.augmentation.apply_after_crop(out[rows], rngs[rows], result.erase_boxes[rows])
         return result
 
     def _load_chunk(
@@ -124,7 +124,7 @@ class ImageDataset:
         """Fill `out` with crops, and overwrite the indices of the images that were replaced or skipped."""
         is_loaded = np.zeros(len(out), bool)
         if self.cache and self.train_crop in (None, "pad"):
-            is_loaded = self.cache.copy_resized(self.first_in_cache + indices, out)
+            is_loaded = self.cache.copy_resized(self.cache_offset + indices, out)
         for row in np.flatnonzero(~is_loaded).tolist():
             indices[row] = self._load_or_replace(indices.item(row), rngs[row] if rngs else None, out[row], failures)
 
@@ -153,26 +153,26 @@ class ImageDataset:
 
     def _resized(self, index: int, size: Size) -> np.ndarray:
         """Resize an image deterministically. The result is the same in every epoch, so it is cached as it is."""
-        cache, cache_index = self.cache, self.first_in_cache + index
+        cache, cache_index = self.cache, self.cache_offset + index
         if cache and cache.size_of(cache_index) == list(size):
             if (cached := cache.get(cache_index, RESIZED_VARIANT)) is not None:
                 return rgb_to_rgbx(cached)
-        transform = self.preprocessing.resize_to_fit if self.train_crop == "fit" else self.preprocessing.evaluation_view
+        transform = self.preprocessing.resize_to_fit if self.train_crop == "fit" else self.preprocessing.eval_transform
         pixels = transform(self._open(index), size)
         if cache and cache.has_room(cache_index, pixels.size // 4):
             cache.put(cache_index, RESIZED_VARIANT, rgbx_to_rgb(pixels), size)
         return pixels
 
-    def _open(self, index: int) -> Picture:
+    def _open(self, index: int) -> LazyImage:
         return self.split.open(index, self.is_verified[index])
 
     def _open_multi_scale(self, index: int) -> MultiScaleImage:
-        def common_reductions(image: Picture) -> list[int]:
+        def common_reductions(image: LazyImage) -> list[int]:
             return self.augmentation.common_reductions(image, self.max_size) if self.augmentation else [1]
 
-        return MultiScaleImage(lambda: self._open(index), common_reductions, self.cache, self.first_in_cache + index)
+        return MultiScaleImage(lambda: self._open(index), common_reductions, self.cache, self.cache_offset + index)
 
-    def share_checks(self, comm: ProcessGroup) -> None:
+    def sync_verified(self, comm: ProcessGroup) -> None:
         """Merge `is_verified` across the ranks, so that no rank repeats a damage check that another has done."""
         if comm.size > 1:
             for bits in comm.gather(np.packbits(self.is_verified)):
@@ -206,7 +206,7 @@ class _Failure(NamedTuple):
     """False for a failure from before a resume. The file may have been fixed, so it counts only if it fails again."""
 
 
-def too_many(unreadable: int, total: int) -> bool:
+def too_many_unreadable(unreadable: int, total: int) -> bool:
     return unreadable > 5 and unreadable > total / 100
 
 
@@ -221,22 +221,22 @@ class UnreadableFiles:
         self.known: dict[_ImageId, _Failure] = {}
         """The failures that have been synchronised, which are the same on all ranks."""
         self.is_known = {name: np.zeros(len(split), bool) for name, split in splits.items()}
-        self.news: dict[_ImageId, _Failure | None] = {}
+        self.unsynced: dict[_ImageId, _Failure | None] = {}
         """This rank's changes since the last synchronisation. None marks a file that has become readable again."""
 
-    def note(self, split: str, indices: np.ndarray, failures: dict[int, str]) -> None:
+    def record_batch(self, split: str, indices: np.ndarray, failures: dict[int, str]) -> None:
         """Record that the images in `indices` were read successfully, except for those in `failures`."""
         for index in indices[self.is_known[split][indices]].tolist():
             if index not in failures:
-                self.news[_ImageId(split, index)] = None
+                self.unsynced[_ImageId(split, index)] = None
         for index, reason in failures.items():
             if self.known.get(_ImageId(split, index)) != _Failure(reason):
-                self.news[_ImageId(split, index)] = _Failure(reason)
+                self.unsynced[_ImageId(split, index)] = _Failure(reason)
 
-    def share(self) -> None:
+    def sync_ranks(self) -> None:
         """Exchange the recorded changes. All ranks must call this, and all raise if too many files are unreadable."""
-        changes = {image: failure for each in self.comm.gather(self.news) for image, failure in each.items()}
-        self.news = {}
+        changes = {image: failure for each in self.comm.gather(self.unsynced) for image, failure in each.items()}
+        self.unsynced = {}
         if not changes:
             return
         for image, failure in changes.items():
@@ -246,7 +246,7 @@ class UnreadableFiles:
         for name, split in self.splits.items():
             count = sum(image.split == name and failure.is_confirmed for image, failure in self.known.items())
             # The test split is read after training has finished, and its result reports the skipped images.
-            if name != "test" and too_many(count, len(split)):
+            if name != "test" and too_many_unreadable(count, len(split)):
                 where = f"in {self.list_file}" if self.list_file else "above"
                 raise DataError(
                     f"{count} of the {len(split)} {name} images cannot be read, which is over 1%. "

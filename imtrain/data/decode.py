@@ -1,7 +1,7 @@
 """Decode images to upright RGBX pixels, doing only the work that the requested region needs.
 
 `open_image` takes what a reader returns for one image, usually the bytes of a file, and parses only the header. The
-result is a `Picture`. A transform (transforms.py) chooses a crop from its size and then calls `region`, which
+result is a `LazyImage`. A transform (transforms.py) chooses a crop from its size and then calls `region`, which
 decodes it. Because the crop is known first, a JPEG can be decoded at a reduced scale and only down to the crop's last
 row, and a tiled JPEG from a pack only where the crop is.
 """
@@ -53,7 +53,7 @@ class Box(NamedTuple):
         return pixels[top:bottom, left:right]
 
 
-class Picture(Protocol):
+class LazyImage(Protocol):
     """An opened image, whose upright size is known and whose pixels are decoded on request."""
 
     height: int
@@ -65,11 +65,11 @@ class Picture(Protocol):
         """Decode the box, at 1/reduction (1, 2, 4 or 8) of its size if that is supported and otherwise at full size."""
 
 
-def whole(image: Picture) -> Box:
+def full_box(image: LazyImage) -> Box:
     return Box(0, 0, image.height, image.width)
 
 
-def open_image(stored: StoredImage, pixel_range: PixelRange | None = None, is_verified: bool = False) -> Picture:
+def open_image(stored: StoredImage, pixel_range: PixelRange | None = None, is_verified: bool = False) -> LazyImage:
     """Open an image in any of its stored forms.
 
     `pixel_range` applies to images with more than 8 bits per channel. `is_verified` says that the image has been
@@ -81,17 +81,19 @@ def open_image(stored: StoredImage, pixel_range: PixelRange | None = None, is_ve
         if isinstance(stored, Image.Image):
             stored = ImageOps.exif_transpose(stored) or stored
             if not stored.mode.startswith(("I", "F")):
-                return ArrayPicture(from_pillow(_to_rgb(stored)))
+                return ArrayImage(from_pillow(_to_rgb(stored)))
         values = np.asarray(stored)
         if values.dtype == np.uint8:
-            return ArrayPicture(from_pillow(_to_rgb(Image.fromarray(values))))
+            return ArrayImage(from_pillow(_to_rgb(Image.fromarray(values))))
     except (OSError, TypeError, ValueError) as error:
         raise UnreadableImageError(first_line(error)) from error
     height, width = values.shape[:2]
-    return DeepPicture(HighDepthFile(height, width, UPRIGHT, lambda: HighDepthPixels.from_array(values)), pixel_range)
+    return HighDepthImage(
+        HighDepthFile(height, width, UPRIGHT, lambda: HighDepthPixels.from_array(values)), pixel_range
+    )
 
 
-def open_bytes(data: bytes, pixel_range: PixelRange | None = None, is_verified: bool = False) -> Picture:
+def open_bytes(data: bytes, pixel_range: PixelRange | None = None, is_verified: bool = False) -> LazyImage:
     """Open the contents of an image file."""
     if not data:
         raise UnreadableImageError("the file is empty")
@@ -101,18 +103,18 @@ def open_bytes(data: bytes, pixel_range: PixelRange | None = None, is_verified: 
     return image
 
 
-def _choose_decoder(data: bytes, pixel_range: PixelRange | None, is_verified: bool) -> Picture:
+def _choose_decoder(data: bytes, pixel_range: PixelRange | None, is_verified: bool) -> LazyImage:
     if layout := jpeg_layout(data):
         return JpegImage(data, layout.frame_offset, is_verified)
     if data.startswith(formats.TIFF_SIGNATURES):
         with _library_call():
             tiff = formats.open_high_depth_tiff(data)
         if tiff:
-            return DeepPicture(tiff, pixel_range)
+            return HighDepthImage(tiff, pixel_range)
     image = PillowImage(data, is_verified)
     if image.orientation == UPRIGHT and (png := formats.parse_simple_png(data)):
         return PngImage(png, fallback=image)
-    return DeepPicture(image.as_high_depth_file(), pixel_range) if image.is_high_depth else image
+    return HighDepthImage(image.as_high_depth_file(), pixel_range) if image.is_high_depth else image
 
 
 # JPEG
@@ -314,14 +316,14 @@ class PngImage:
         try:
             values = self.png.decode()
         except Exception:  # Pillow tolerates more faults, and has better error messages.
-            return formats.rgbx_to_rgb(self.fallback.region(whole(self)))
+            return formats.rgbx_to_rgb(self.fallback.region(full_box(self)))
         return values if self.png.channels == 3 else np.asarray(_to_rgb(Image.fromarray(values)))
 
     def region(self, box: Box, reduction: int = 1) -> np.ndarray:
         return formats.rgb_to_rgbx(box.crop(self.rgb()))
 
 
-class DeepPicture:
+class HighDepthImage:
     """An image with more than 8 bits per channel, which is converted to 8 bits with its dataset's pixel range."""
 
     supports_reduction = False
@@ -344,7 +346,7 @@ class DeepPicture:
         return from_pillow(self.values().map(box.crop).to_8_bit(self.pixel_range))
 
 
-class ArrayPicture:
+class ArrayImage:
     """An image that is already decoded to RGBX."""
 
     supports_reduction = False

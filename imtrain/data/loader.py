@@ -1,6 +1,7 @@
 """The data loader that train.py iterates over. It joins the sampler, the worker processes and the cache."""
 
 import contextlib
+import functools
 import logging
 import math
 import random
@@ -105,7 +106,7 @@ class DataLoader:
             self.prefetcher = prefetch.Prefetcher(self.datasets, opt.micro_batch, workers, comm.device)
             stack.callback(self.prefetcher.close)
             self.close = stack.pop_all().close
-        self.prefetcher.pool.gives_up = self._has_timed_out
+        self.prefetcher.pool.should_give_up = self._has_timed_out
 
     def _has_timed_out(self, seconds: float) -> bool:
         """A worker can hang forever on a dead mount, and that must not keep the run from saving."""
@@ -116,7 +117,7 @@ class DataLoader:
     @property
     def has_errors(self) -> bool:
         """Whether this rank has a failure or unreadable files to report to the others."""
-        return bool(self.unreadable.news) or self.error is not None
+        return bool(self.unreadable.unsynced) or self.error is not None
 
     def sync_errors(self, is_stopping: bool = False) -> None:
         """All ranks call this if any of them `has_errors`. If the run cannot continue, all raise the same error."""
@@ -126,9 +127,11 @@ class DataLoader:
             if is_stopping:
                 raise Stopped
             raise DataError(f"{error}. Check the disk that holds the data, or raise --dist_timeout.")
-        self.unreadable.share()
+        self.unreadable.sync_ranks()
 
-    def _load(self, split: str, wanted: list[BatchIndices], size: Size, epoch: int = 0) -> Iterator[prefetch.Batch]:
+    def _load(
+        self, split: str, wanted: list[BatchIndices], size: Size, epoch: int = 0
+    ) -> Iterator[prefetch.PixelBatch]:
         batches = self.prefetcher.batches(split, wanted, size, epoch)
         for each in wanted:
             try:
@@ -136,20 +139,21 @@ class DataLoader:
             except (UserError, WorkerError, LoaderTimeoutError) as error:
                 batch, self.error = None, error
             if batch:
-                self.unreadable.note(split, each.indices, batch.failures)
+                self.unreadable.record_batch(split, each.indices, batch.failures)
             yield batch or self._blank_batch(split, each.indices, size)
 
-    def _blank_batch(self, split: str, indices: np.ndarray, size: Size) -> prefetch.Batch:
+    def _blank_batch(self, split: str, indices: np.ndarray, size: Size) -> prefetch.PixelBatch:
         pixels = torch.zeros(len(indices), *size, 4, dtype=torch.uint8, device=self.comm.device)
         boxes = torch.zeros(len(indices), 4, dtype=torch.int64, device=self.comm.device)
         labels = boxes.new_zeros(len(indices), *self.splits[split].labels.shape[1:])
-        return prefetch.Batch(pixels, labels, boxes, indices, {})
+        return prefetch.PixelBatch(pixels, labels, boxes, indices, {})
 
     def _targets(self, labels: Tensor) -> Tensor:
         return labels if labels.ndim == 1 else multi_hot(labels, self.opt.num_classes)
 
-    def _sample(self, epoch: int, position: int = 0) -> list[BatchIndices]:
-        sampler = TrainingSampler(
+    @functools.cached_property
+    def sampler(self) -> TrainingSampler:
+        return TrainingSampler(
             labels=self.splits["train"].rarest_labels(),
             seed=self.opt.run_seed,
             batch_size=self.opt.micro_batch,
@@ -159,19 +163,18 @@ class DataLoader:
             repeats=self.opt.repeated_augment,
             class_balanced=self.opt.class_balanced,
         )
-        return sampler.batches(epoch, position)
 
     def _log_cache_coverage(self) -> None:
-        percent = round(100 * self.cache.share_that_fits(len(self.splits["train"]))) if self.cache else 100
+        percent = round(100 * self.cache.cached_fraction(len(self.splits["train"]))) if self.cache else 100
         if percent != self.percent_cached and self.comm.is_main:
             log.info("Memory is limited, so the cache holds %d%% of the training images.", percent)
         self.percent_cached = percent
 
     def train_batches(self, epoch: int, position: int, size: Size) -> Iterator[Batch]:
         """Yield the epoch's batches, starting after `position` images."""
-        opt, comm, wanted = self.opt, self.comm, self._sample(epoch, position)
+        opt, comm, wanted = self.opt, self.comm, self.sampler.batches(epoch, position)
         self._log_cache_coverage()
-        self.datasets["train"].share_checks(comm)
+        self.datasets["train"].sync_verified(comm)
         for each, batch in zip(wanted, self._load("train", wanted, size, epoch), strict=True):
             [rng] = seeded_rngs((opt.run_seed, epoch, int(each.positions[0])), [comm.rank])
             # With the global generators seeded for each batch, dropout has no state that a checkpoint must save.
@@ -213,7 +216,7 @@ class DataLoader:
 
     def measure_throughput(self, epoch: int, size: Size) -> float:
         """Load an epoch without training on it, and return the images per second of all ranks together."""
-        wanted = self._sample(epoch)
+        wanted = self.sampler.batches(epoch)
         self._log_cache_coverage()
         started = time.perf_counter()
         for _ in self._load("train", wanted, size, epoch):
@@ -263,5 +266,5 @@ def _create_cache(opt: Options, train: ImageDataset, val: ImageDataset, comm: Pr
             raise UserError(f"this system has no shared memory for --cache on ({error}). Remove the flag.") from error
         log.warning("This system has no shared memory for the cache (%s), so every epoch decodes its images.", error)
         return None
-    val.first_in_cache = len(train.split)
+    val.cache_offset = len(train.split)
     return train.cache

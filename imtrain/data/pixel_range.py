@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from imtrain.data.decode import DeepPicture, StoredImage, UnreadableImageError, open_image
+from imtrain.data.decode import HighDepthImage, StoredImage, UnreadableImageError, open_image
 from imtrain.data.formats import START_OF_IMAGE, PixelRange
 from imtrain.system.errors import UserError
 
 STANDARD_WHITE_LEVELS = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16, 24, 31, 32))
-WHOLE_16_BITS = PixelRange(0, 65535)
+FULL_16_BIT_RANGE = PixelRange(0, 65535)
 OUTLIER_PIXELS = 0.002  # The fraction of an image's values, at each end, that may be hot or dead pixels.
 OUTLIER_IMAGES = 0.02  # The fraction of the images that may be outside the range.
 OVERSHOOT = 0.1  # Resampling leaves floats slightly outside their nominal range.
@@ -43,7 +43,7 @@ def extent_of(stored: StoredImage) -> Extent:
         return Extent()
     try:
         image = open_image(stored)
-        if not isinstance(image, DeepPicture):
+        if not isinstance(image, HighDepthImage):
             return Extent()
         values = image.values().colour.reshape(-1)
     except UnreadableImageError:
@@ -66,7 +66,7 @@ def find_pixel_range(
     lows, highs, are_floats = extents[rows].T
     is_float = bool(are_floats.any())
     if integers_are_16_bit and not is_float:
-        return WHOLE_16_BITS
+        return FULL_16_BIT_RANGE
     low = float(np.quantile(lows, OUTLIER_IMAGES, method="lower"))
     high = float(np.quantile(highs, 1 - OUTLIER_IMAGES, method="higher"))
     white = _white_level(high, is_float)

@@ -33,7 +33,7 @@ CACHE_LINE_BYTES = 64
 INDEX, POSITION, LOADED_INDEX, ERASE_BOX, LABELS = 0, 1, 2, slice(3, 7), 7
 
 
-class Batch(NamedTuple):
+class PixelBatch(NamedTuple):
     """A batch on the device, before normalisation. It is valid only until the next batch is requested."""
 
     pixels: Tensor
@@ -43,6 +43,7 @@ class Batch(NamedTuple):
     boxes: Tensor
     """The top, left, height and width of each image's box for random erasing."""
     indices: np.ndarray
+    """The images that were loaded. In training, a random other image replaces an unreadable one."""
     failures: dict[int, str]
     """The error message of each unreadable image, by index."""
 
@@ -64,14 +65,14 @@ class _PendingBatch(NamedTuple):
 
 
 class Prefetcher:
-    """Loads batches from any of `views`, which share one worker pool and one ring buffer."""
+    """Loads batches from any of `datasets`, which share one worker pool and one ring buffer."""
 
-    def __init__(self, views: dict[str, ImageDataset], batch_size: int, workers: int, device: torch.device) -> None:
-        self.views, self.batch_size = views, batch_size
+    def __init__(self, datasets: dict[str, ImageDataset], batch_size: int, workers: int, device: torch.device) -> None:
+        self.datasets, self.batch_size = datasets, batch_size
         self.slots = SLOTS_FOR_GPU if device.type == "cuda" else SLOTS_FOR_CPU
-        max_pixels = max(dataset.max_size.pixels for dataset in views.values())
+        max_pixels = max(dataset.max_size.pixels for dataset in datasets.values())
         slot_bytes = ceil_div(batch_size * max_pixels * 4, CACHE_LINE_BYTES) * CACHE_LINE_BYTES
-        columns = LABELS + max(dataset.split.labels[0].size for dataset in views.values())
+        columns = LABELS + max(dataset.split.labels[0].size for dataset in datasets.values())
         pixel_bytes, table_bytes = self.slots * slot_bytes, self.slots * batch_size * columns * 8
         memory = np.frombuffer(mmap.mmap(-1, pixel_bytes + table_bytes), np.uint8)
         self.pixels = memory[:pixel_bytes].reshape(self.slots, slot_bytes)
@@ -84,7 +85,7 @@ class Prefetcher:
         """The total time for which the device has been idle, waiting for a batch."""
         return self.transfer.waited_seconds
 
-    def batches(self, split: str, requests: Iterable[BatchIndices], size: Size, epoch: int = 0) -> Iterator[Batch]:
+    def batches(self, split: str, requests: Iterable[BatchIndices], size: Size, epoch: int = 0) -> Iterator[PixelBatch]:
         """Yield the requested batches in order, while the workers load the following ones."""
         self.pool.drain()  # An earlier iterator may have been abandoned with tasks still running.
         pending: deque[_PendingBatch] = deque()
@@ -111,13 +112,13 @@ class Prefetcher:
 
     def _load_rows(self, task: _Task) -> dict[int, str]:
         """Fill the task's rows. This runs in a worker, and only the failures are sent back."""
-        dataset, table = self.views[task.split], self.tables[task.slot, task.rows.start : task.rows.stop]
+        dataset, table = self.datasets[task.split], self.tables[task.slot, task.rows.start : task.rows.stop]
         result = dataset.load(table[:, INDEX], task.epoch, table[:, POSITION], self._images(task))
         table[:, LOADED_INDEX], table[:, ERASE_BOX] = result.indices, result.erase_boxes
         table[:, self._label_columns(task)] = dataset.split.labels[result.indices]
         return result.failures
 
-    def _collect(self, task: _Task, task_ids: list[int]) -> Batch:
+    def _collect(self, task: _Task, task_ids: list[int]) -> PixelBatch:
         self.transfer.begin_waiting()
         failures = {index: reason for task_id in task_ids for index, reason in self.pool.result(task_id).items()}
         images, table = self._images(task), self.tables[task.slot, : len(task.rows)]
@@ -126,7 +127,7 @@ class Prefetcher:
             images, table = images[is_loaded], table[is_loaded]
         pixels, device_table = self.transfer.to_device(task.slot, images, table)
         labels = device_table[:, self._label_columns(task)].contiguous()
-        return Batch(pixels, labels, device_table[:, ERASE_BOX], table[:, INDEX].copy(), failures)
+        return PixelBatch(pixels, labels, device_table[:, ERASE_BOX], table[:, LOADED_INDEX].copy(), failures)
 
     def _images(self, task: _Task) -> np.ndarray:
         """Return the part of the ring buffer that holds the task's images."""
@@ -135,7 +136,7 @@ class Prefetcher:
         return buffer.reshape(len(rows), *task.size, 4)
 
     def _label_columns(self, task: _Task) -> int | slice:
-        labels = self.views[task.split].split.labels
+        labels = self.datasets[task.split].split.labels
         return LABELS if labels.ndim == 1 else slice(LABELS, LABELS + labels.shape[1])
 
 

@@ -19,7 +19,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from imtrain.config.options import Options
-from imtrain.data.decode import Box, Picture, whole
+from imtrain.data.decode import Box, LazyImage, full_box
 from imtrain.data.formats import as_uint32, from_pillow, to_pillow
 from imtrain.system.errors import UserError, first_line
 from imtrain.system.settings import seed_libraries
@@ -55,11 +55,11 @@ def resize(pixels: np.ndarray, height: int, width: int, interpolation: str) -> n
     return resized.numpy()[0].transpose(1, 2, 0)
 
 
-def resized_crop(image: Picture, box: Box, size: Size, interpolation: str) -> np.ndarray:
+def resized_crop(image: LazyImage, box: Box, size: Size, interpolation: str) -> np.ndarray:
     return resize(image.region(box, _box_reduction(box, size)), *size, interpolation)
 
 
-def strongest_shrink(length: int, min_length: int) -> int:
+def max_reduction(length: int, min_length: int) -> int:
     """Return the largest of libjpeg-turbo's fast reduction factors that leaves at least `min_length` pixels."""
     for reduction in (8, 4, 2):
         if length >= reduction * min_length:
@@ -68,7 +68,7 @@ def strongest_shrink(length: int, min_length: int) -> int:
 
 
 def _box_reduction(box: Box, min_size: Size) -> int:
-    return min(strongest_shrink(box.height, min_size.height), strongest_shrink(box.width, min_size.width))
+    return min(max_reduction(box.height, min_size.height), max_reduction(box.width, min_size.width))
 
 
 def _pad(pixels: np.ndarray, size: Size, top: int, left: int, fill: Colour) -> np.ndarray:
@@ -114,7 +114,7 @@ class Preprocessing:
         return Size.of(self.val_image_size)
 
     @property
-    def view_mode(self) -> EvalCrop:
+    def eval_crop(self) -> EvalCrop:
         if self.crop == "resized":
             return EvalCrop(self.crop_mode, self.input_image_crop)
         return EvalCrop("squash" if self.crop == "pad" else "border", 1.0)  # `pad` and `fit` keep the whole image.
@@ -123,30 +123,30 @@ class Preprocessing:
     def mean_colour(self) -> Colour:
         return tuple(round(255 * channel) for channel in self.mean)
 
-    def evaluation_view(self, image: Picture, size: Size) -> np.ndarray:
+    def eval_transform(self, image: LazyImage, size: Size) -> np.ndarray:
         """Resize to size / crop_pct and take the centre crop, with the same rounding as torchvision and timm."""
-        crop_mode, crop_pct = self.view_mode
+        crop_mode, crop_pct = self.eval_crop
         target = Size(*(max(1, int(side / crop_pct)) for side in size))
         if crop_mode == "border":
             return _centre_crop(self.resize_to_fit(image, target), size, self.mean_colour)
         if crop_mode == "squash":
-            return _centre_crop(self._resize(image, whole(image), target), size, BLACK)
+            return _centre_crop(self._resize(image, full_box(image), target), size, BLACK)
         box = _trim_elongated(image, target)
         return _centre_crop(self._resize(image, box, _size_to_cover(box, target)), size, BLACK)
 
-    def resize_to_fit(self, image: Picture, target: Size) -> np.ndarray:
+    def resize_to_fit(self, image: LazyImage, target: Size) -> np.ndarray:
         """Resize the whole image to the largest size that fits into `target`, keeping its aspect ratio."""
         ratio = max(image.height / target.height, image.width / target.width)
         size = Size(max(1, round(image.height / ratio)), max(1, round(image.width / ratio)))
-        return self._resize(image, whole(image), size)
+        return self._resize(image, full_box(image), size)
 
-    def _resize(self, image: Picture, box: Box, size: Size) -> np.ndarray:
+    def _resize(self, image: LazyImage, box: Box, size: Size) -> np.ndarray:
         # Decode at least twice the output size, so that the resize filter determines the result and not the decoder's.
         reduction = _box_reduction(box, Size(2 * size.height, 2 * size.width))
         return resize(image.region(box, reduction), *size, self.interpolation)
 
 
-def _trim_elongated(image: Picture, target: Size) -> Box:
+def _trim_elongated(image: LazyImage, target: Size) -> Box:
     height = min(image.height, max(1, int(MAX_ELONGATION * image.width / target.aspect)))
     width = min(image.width, max(1, int(MAX_ELONGATION * image.height * target.aspect)))
     return Box((image.height - height) // 2, (image.width - width) // 2, height, width)
@@ -185,21 +185,21 @@ class Augmentation:
     crop_ratio: Sequence[float] = CROP_RATIO
     """The range of the crop's aspect ratio, relative to that of the input size."""
 
-    def random_resized_crop(self, image: Picture, size: Size, rng: random.Random) -> np.ndarray:
+    def random_resized_crop(self, image: LazyImage, size: Size, rng: random.Random) -> np.ndarray:
         ratio = [limit * size.aspect for limit in self.crop_ratio]
         box = random_crop_box(rng, image.height, image.width, self.crop_scale, ratio)
         return resized_crop(image, box, size, self.preprocessing.interpolation)
 
-    def common_reductions(self, image: Picture, size: Size) -> list[int]:
+    def common_reductions(self, image: LazyImage, size: Size) -> list[int]:
         """Return the reduction factors at which most random crops of this image are decoded, in ascending order."""
         min_scale, max_scale = self.crop_scale
-        limit = _box_reduction(whole(image), size)
+        limit = _box_reduction(full_box(image), size)
         if limit == 1:
             return [1]
 
         def reduction_at(quantile: float) -> int:
             area = image.height * image.width * (min_scale + quantile * (max_scale - min_scale))
-            return min(limit, strongest_shrink(int(math.sqrt(area * size.aspect)), size.width))
+            return min(limit, max_reduction(int(math.sqrt(area * size.aspect)), size.width))
 
         lowest, highest = map(reduction_at, COMMON_CROP_QUANTILES)
         if not image.supports_reduction:
@@ -212,7 +212,7 @@ class Augmentation:
         left = int(rng.random() * (size.width - pixels.shape[1] + 1))
         return _pad(pixels, size, top, left, self.preprocessing.mean_colour)
 
-    def finish(self, images: np.ndarray, rngs: list[random.Random], erase_boxes: np.ndarray) -> None:
+    def apply_after_crop(self, images: np.ndarray, rngs: list[random.Random], erase_boxes: np.ndarray) -> None:
         """Augment a batch of cropped images in place, and fill `erase_boxes` with what the device should erase."""
         if self.preprocessing.crop == "pad":
             # The padding is zero after normalisation. Black padding costs three points in a short CIFAR-10 run.

@@ -43,7 +43,7 @@ class WorkerError(RuntimeError):
 
 
 class LoaderTimeoutError(Exception):
-    """`WorkerPool.gives_up` ended the wait for a result."""
+    """`WorkerPool.should_give_up` ended the wait for a result."""
 
 
 class _Worker(NamedTuple):
@@ -65,7 +65,7 @@ class WorkerPool:
         self.results: dict[int, Any] = {}
         self.task_ids = itertools.count()
         self.restarts = 0
-        self.gives_up: Callable[[float], bool] = lambda seconds: False
+        self.should_give_up: Callable[[float], bool] = lambda seconds: False
         """Polled while waiting, with the number of seconds for which no result has arrived."""
         self._start()
 
@@ -113,7 +113,7 @@ class WorkerPool:
     def _receive(self) -> None:
         started = time.monotonic()
         while not (ready := self.selector.select(POLL_SECONDS)):
-            if self.gives_up(time.monotonic() - started):
+            if self.should_give_up(time.monotonic() - started):
                 raise LoaderTimeoutError(f"no image has been read for {time.monotonic() - started:.0f} s")
         for key, _ in ready:
             worker: _Worker = key.data
@@ -215,7 +215,7 @@ def map_in_workers[T](function: Callable[[int], T], count: int, per_task: int = 
             yield from pool.result(task_ids.popleft())
 
 
-def run_apart[T](function: Callable[[], T]) -> T:
+def run_in_subprocess[T](function: Callable[[], T]) -> T:
     """Call `function` in a forked process, so that the memory it uses is returned to the system afterwards."""
     with contextlib.closing(WorkerPool(lambda _: function(), worker_count(1))) as pool:
         return pool.result(pool.submit(None))

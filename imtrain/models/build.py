@@ -9,7 +9,7 @@ import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -144,29 +144,17 @@ def check_arch(arch: str) -> None:
         torchvision_builder(arch)
 
 
-class Built(NamedTuple):
-    """The result of `build_model`."""
-
-    model: nn.Module
-    has_new_head: bool
-    """True if the head was initialised rather than loaded."""
-
-
 def build_model(
-    architecture: Architecture,
-    opt: Options,
-    weights: Weights | None,
-    sizes: Iterable[Size],
-    comm: ProcessGroup,
-    options: Mapping[str, Any],
-) -> Built:
-    """Return the model that a run starts from: in fp32, on its device, and identical on all ranks.
+    opt: Options, weights: Weights | None, sizes: Iterable[Size], comm: ProcessGroup
+) -> tuple[nn.Module, bool]:
+    """Return the model that a run starts from, and whether its head is new and not from the loaded weights.
 
-    `weights` takes precedence over --pretrained. `options` is passed on to `Architecture.build`.
+    The model is in fp32, on its device, and identical on all ranks. `weights` takes precedence over --pretrained.
     """
+    architecture = opt.to_dataclass(Architecture)
     classes = architecture.num_classes
     pretrained = opt.pretrained and weights is None
-    model = architecture.build(options, pretrained)
+    model = architecture.build(vars(opt), pretrained)
     if pretrained:
         pretrained_classes = published_settings(architecture.arch)["num_classes"]
         has_new_head = pretrained_classes != classes
@@ -183,7 +171,7 @@ def build_model(
         raise UserError(f"the model has {outputs} outputs for {classes} classes. Make it use num_classes.")
     if opt.grad_checkpointing and not opt.evaluate_only:
         enable_grad_checkpointing(model)
-    return Built(model, has_new_head)
+    return model, has_new_head
 
 
 def _init_weights(model: nn.Module, method: str) -> None:

@@ -25,21 +25,6 @@ def is_norm_layer(layer: nn.Module) -> bool:
     return isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)
 
 
-class TensorRef(NamedTuple):
-    """A reference to a parameter or buffer that stays valid when its layer replaces the tensor."""
-
-    layer: nn.Module
-    attribute: str
-
-    @classmethod
-    def of(cls, model: nn.Module, name: str) -> "TensorRef":
-        layer, _, attribute = name.rpartition(".")
-        return cls(model.get_submodule(layer), attribute)
-
-    def tensor(self) -> Tensor:
-        return getattr(self.layer, self.attribute)
-
-
 def probe_images(model: nn.Module, size: Size, count: int = 2) -> Tensor:
     """Return a batch of noise for a trial forward pass, without advancing the global random generator."""
     parameter = next(model.parameters())

@@ -89,11 +89,11 @@ class Checkpoint(Metadata):
     @property
     def weights(self) -> Weights:
         """The weights that were evaluated, which may be the EMA."""
-        return Weights(self.state_dict, self.file)
+        return Weights(self.state_dict, self.file, has_exact_names=True)
 
     @property
     def weights_to_resume(self) -> Weights:
-        return Weights(self.live_state_dict or self.state_dict, self.file)
+        return Weights(self.live_state_dict or self.state_dict, self.file, has_exact_names=True)
 
     def trusted_arch(self, given: str | None, flag: str = "--arch") -> str:
         """Return the architecture to build. A Python file is run only if the user names it."""
@@ -152,7 +152,9 @@ def read_weights(file: Path | str) -> WeightsFile:
     content, metadata, objects = read_tensor_file(file)
     version = content.get("format_version")
     if not isinstance(version, int):
-        return WeightsFile(Weights(dict(all_tensors(content)), str(file)), export=ExportMetadata.parse(metadata))
+        export = ExportMetadata.parse(metadata)
+        weights = Weights(dict(all_tensors(content)), str(file), has_exact_names=export is not None)
+        return WeightsFile(weights, export=export)
     if objects:  # These were not unpickled, so a run could not be resumed correctly.
         raise holds_code(file, objects[0])
     if version > FORMAT_VERSION:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from imtrain.data.decode import UnreadableImageError, whole
+from imtrain.data.decode import UnreadableImageError, full_box
 from imtrain.data.formats import to_pillow
 from imtrain.data.readers.split import Split
 from imtrain.data.transforms import strongest_shrink
@@ -140,7 +140,7 @@ def _thumbnail(split: Split, index: int) -> str:
     with contextlib.suppress(UnreadableImageError):  # The file may have gone since it was evaluated.
         picture = split.open(index)
         shrink = strongest_shrink(max(picture.height, picture.width), THUMBNAIL_SIZE)
-        image = to_pillow(picture.region(whole(picture), shrink))
+        image = to_pillow(picture.region(full_box(picture), shrink))
         image.thumbnail((THUMBNAIL_SIZE, THUMBNAIL_SIZE))
         image.save(encoded := io.BytesIO(), "JPEG", quality=85)
         return base64.b64encode(encoded.getvalue()).decode()

@@ -12,8 +12,7 @@ from imtrain.models.user_file import names_python_file, split_reference
 from imtrain.results.checkpoint import Checkpoint, Metadata
 from imtrain.results.run_dir import DONE, LATEST, RunDir
 from imtrain.system.errors import UserError
-from imtrain.system.files import with_lists
-from imtrain.system.pyobj import load_pyobj, save_pyobj
+from imtrain.system.files import load_pyobj, save_pyobj, with_lists
 from imtrain.tasks import task_of_result
 
 log = logging.getLogger("imtrain")

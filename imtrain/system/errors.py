@@ -42,10 +42,13 @@ def some_of(names: Sequence[str], limit: int = 5) -> str:
     return f"{listed} and {len(names) - limit:,} more" if len(names) > limit else listed
 
 
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """Return a "Did you mean" sentence with the closest known word, or an empty string if none is close."""
-    matches = difflib.get_close_matches(word, list(known), 1, cutoff)
-    return f" Did you mean {matches[0]}?" if matches else ""
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.8) -> str:
+    """Return a "Did you mean" sentence if a known word differs only by a typo, and otherwise an empty string."""
+    # Leading hyphens would make any two flags look alike.
+    word, by_bare_word = word.lstrip("-"), {each.lstrip("-"): each for each in known}
+    matches = difflib.get_close_matches(word, by_bare_word, 1, cutoff)
+    matches += [each for each in by_bare_word if sorted(each) == sorted(word)]  # Short words with swapped letters.
+    return f" Did you mean {by_bare_word[matches[0]]}?" if matches else ""
 
 
 def exit_now(status: int, message: str = "") -> NoReturn:

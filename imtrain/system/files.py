@@ -1,5 +1,6 @@
 """File operations: retries after transient I/O errors, atomic writes, JSON and CSV output, and locks."""
 
+import ast
 import contextlib
 import csv
 import errno
@@ -197,6 +198,26 @@ def cache_dir() -> Path:
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
     write_text(path, json.dumps(strict_json(values), indent=2) + "\n")
+
+
+def save_pyobj(filename: Path | str, data: Any) -> None:
+    """Write plain data as a Python literal."""
+    write_text(Path(filename), repr(data) + "\n")
+
+
+class _NonFiniteFloats(ast.NodeTransformer):
+    """`repr` writes inf and nan as bare names, which `ast.literal_eval` rejects."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
+
+
+def load_pyobj(filename: Path | str) -> Any:
+    """Read what `save_pyobj` wrote, without running any code."""
+    try:
+        return ast.literal_eval(_NonFiniteFloats().visit(ast.parse(Path(filename).read_bytes(), mode="eval")))
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{filename} is damaged. Remove it, and run again with --auto_resume.") from error
 
 
 def strict_json(values: dict[str, Any]) -> dict[str, Any]:

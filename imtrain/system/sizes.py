@@ -1,4 +1,4 @@
-"""Image sizes, and integer division that rounds up."""
+"""Image sizes, and rounding for sizes of images and batches."""
 
 from typing import NamedTuple
 
@@ -40,3 +40,10 @@ class Size(NamedTuple):
 def ceil_div(total: int, size: int) -> int:
     """Divide `total` by `size`, rounding up."""
     return (total + size - 1) // size
+
+
+def smart_round(x: float, base: int | None = None) -> int:
+    """Round to a positive multiple of `base`, which defaults to 8, to 16 above 128, and to 32 above 256."""
+    if base is None:
+        base = 32 if x > 256 else 16 if x > 128 else 8
+    return max(base, round(x / base) * base)

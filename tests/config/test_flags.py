@@ -11,13 +11,14 @@ import yaml
 from helpers import ROOT, execute, put_text, train
 
 from global_utils import (
-    CLASHES,
-    NEEDS,
+    CONFLICTS,
+    REQUIREMENTS,
     build_parser,
     parse_cmd_options,
     parse_keywords,
 )
-from imtrain.config.parser import COUNTERPARTS, options_yaml
+from imtrain.config.parser import COUNTERPARTS
+from imtrain.config.values import options_yaml
 from imtrain.system.errors import UserError
 
 
@@ -120,8 +121,8 @@ def test_the_last_of_any_run_of_flags_has_its_effect():
 
 
 def test_the_rules_name_only_flags_that_exist():
-    named = {name for need in NEEDS for name in (*need.flags, *need.deciding)}
-    assert named | {name for clash in CLASHES for name in clash[:2]} <= set(vars(parse("")))
+    named = {name for need in REQUIREMENTS for name in (*need.flags, *need.depends_on)}
+    assert named | {name for clash in CONFLICTS for name in clash[:2]} <= set(vars(parse("")))
 
 
 def test_the_counterparts_of_other_scripts_flags_exist_and_hide_none_of_ours():

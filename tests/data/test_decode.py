@@ -17,10 +17,10 @@ from imtrain.data.decode import (
     PillowImage,
     UnreadableImageError,
     encode_tiled,
+    full_box,
     jpeg_layout,
     open_bytes,
     open_image,
-    whole,
 )
 from imtrain.data.formats import PixelRange, from_pillow, parse_simple_png
 from imtrain.data.transforms import Preprocessing, random_crop_box, resized_crop
@@ -37,7 +37,7 @@ def encoded(image, kind, **options):
 
 def decoded(data):
     opened = open_bytes(data, PixelRange(0, 65535))
-    pixels = opened.region(whole(opened))
+    pixels = opened.region(full_box(opened))
     assert pixels.shape == (opened.height, opened.width, 4)
     return pixels[..., :3].astype(int)
 
@@ -122,7 +122,7 @@ def test_stopping_at_the_crops_last_row_changes_no_pixel(options):
     data, rng = encoded(SCENE, "JPEG", **options), random.Random(0)
     first, later = open_bytes(data), open_bytes(data, is_verified=True)
     for reduction in 1, 2, 4, 8:
-        full = first.region(whole(first), reduction)
+        full = first.region(full_box(first), reduction)
         for _ in range(100):
             box = random_crop_box(rng, first.height, first.width)
             assert np.array_equal(later.region(box, reduction), box.crop(full, reduction))
@@ -142,7 +142,7 @@ def test_decoding_only_some_tiles_matches_a_full_decode(size):
 @pytest.mark.parametrize("size", [(1, 1), (1, 30000), (30000, 2)])
 def test_extreme_shapes(size):
     opened = open_bytes(encoded(Image.new("RGB", size, (9, 99, 199)), "JPEG", quality=100))
-    centre = Preprocessing(224, 224, 0.875, "resized", "bicubic", [], []).evaluation_view(opened, Size(224, 224))
+    centre = Preprocessing(224, 224, 0.875, "resized", "bicubic", [], []).eval_transform(opened, Size(224, 224))
     crop = resized_crop(opened, random_crop_box(random.Random(0), *size[::-1]), Size(224, 224), "bilinear")
     assert (
         centre.shape == crop.shape == (224, 224, 4)
@@ -226,7 +226,7 @@ def test_heic_orientation_is_applied_exactly_once(orientation):
     """The files are SCENE, saved by pillow-heif at quality 95 with that EXIF orientation."""
     opened = open_bytes((ROOT / f"tests/fixtures/orientation_{orientation}.heic").read_bytes())
     expected = np.rot90(np.asarray(SCENE.convert("RGB"), int), -1 if orientation == 6 else 0)
-    assert np.abs(opened.region(whole(opened))[..., :3] - expected).mean() < 4
+    assert np.abs(opened.region(full_box(opened))[..., :3] - expected).mean() < 4
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA"])
@@ -234,7 +234,7 @@ def test_simple_pngs_and_their_damaged_copies_decode_as_in_pillow(mode):
     def pixels_or_none(open_file, data):
         try:
             opened = open_file(data)
-            return opened.region(whole(opened))[..., :3].tobytes()
+            return opened.region(full_box(opened))[..., :3].tobytes()
         except UnreadableImageError:
             return None
 

@@ -11,7 +11,7 @@ from helpers import NET, inputs_seen, refusal, saved_as, tool, train
 from PIL import Image, ImageOps
 
 import imtrain
-from imtrain.data.decode import open_bytes, whole
+from imtrain.data.decode import full_box, open_bytes
 from imtrain.data.formats import PixelRange
 
 
@@ -97,4 +97,4 @@ def test_16_bit_tiffs_are_made_upright_and_blended_onto_white(orientation, plane
     image.getexif()[274] = orientation
     opened = open_bytes(file.getvalue(), PixelRange(0, 65535))
     expected = np.asarray(ImageOps.exif_transpose(image), int)[..., :3]
-    assert np.abs(opened.region(whole(opened))[..., :3] - expected).max() <= 1
+    assert np.abs(opened.region(full_box(opened))[..., :3] - expected).max() <= 1

@@ -9,8 +9,8 @@ from helpers import SHARED, needs_shared
 from PIL import Image
 from torchvision import transforms
 
-from imtrain.data.decode import ArrayPicture, open_bytes
-from imtrain.data.mixup import MixFlags, Normalizer, draw_mix, mix_targets, partners
+from imtrain.data.decode import ArrayImage, open_bytes
+from imtrain.data.mixup import Mixup, Normalizer, partners
 from imtrain.data.sampler import TrainingSampler, evaluation_batches
 from imtrain.data.transforms import Augmentation, Preprocessing, random_crop_box, resized_crop
 from imtrain.system.sizes import Size
@@ -25,15 +25,17 @@ def test_ranks_share_out_the_updates_of_one_process():
         labels, seed, start = np.arange(total) % 3, rng.randrange(99), rng.choice([0, rng.randrange(total)])
         order = TrainingSampler(labels, seed, batch, effective).order(5)
         assert sorted(order) == list(range(total))
-        plans = [
-            TrainingSampler(labels, seed, batch, effective, rank, ranks).updates(5, start) for rank in range(ranks)
+        by_rank = [
+            TrainingSampler(labels, seed, batch, effective, rank, ranks).batches(5, start) for rank in range(ranks)
         ]
-        assert sum(update.samples for update in plans[0]) == total - start
-        for number, updates in enumerate(zip(*plans, strict=True)):
-            requests = [request for step in zip(*(u.batches for u in updates), strict=True) for request in step]
-            counted = [index for request in requests for index in request.indices[: request.counted]]
-            assert counted == list(order[start + number * effective :][:effective])
-            assert {len(request.indices) for request in requests} == {batch}
+        done, update = start, []
+        for step in zip(*by_rank, strict=True):
+            update += [index for each in step for index in each.indices[: each.num_valid]]
+            assert {(len(each.indices), each.ends_update) for each in step} == {(batch, step[0].ends_update)}
+            if step[0].ends_update:
+                assert update == list(order[done:][:effective]) and step[0].update_samples == len(update)
+                done, update = done + len(update), []
+        assert done == total and not update
 
 
 def test_evaluation_counts_each_image_once_in_equally_many_steps():
@@ -84,15 +86,15 @@ def test_real_crops_stay_within_a_grey_level_of_pillow(interpolation):
 def test_the_evaluation_view_is_torchvisions(shape):
     pixels = np.random.default_rng(0).integers(256, size=(*shape, 4), dtype=np.uint8)
     wanted = transforms.CenterCrop(24)(transforms.Resize(27)(Image.fromarray(pixels[..., :3].copy())))
-    assert (
-        np.abs(VIEW.evaluation_view(ArrayPicture(pixels), Size(24, 24))[..., :3] - np.asarray(wanted, int)).max() <= 1
-    )
+    assert np.abs(VIEW.eval_transform(ArrayImage(pixels), Size(24, 24))[..., :3] - np.asarray(wanted, int)).max() <= 1
 
 
 def test_normalising_and_erasing_agree_with_torchvision():
     pixels, boxes = torch.randint(256, (50, 24, 24, 4), dtype=torch.uint8), np.zeros((50, 4), np.int64)
-    Augmentation(VIEW, erase_probability=0.5).finish(pixels.numpy(), list(map(random.Random, range(50))), boxes)
-    found = Normalizer(VIEW, torch.device("cpu"), erases=True).augmented(pixels, torch.tensor(boxes), None)
+    Augmentation(VIEW, erase_probability=0.5).apply_after_crop(
+        pixels.numpy(), list(map(random.Random, range(50))), boxes
+    )
+    found = Normalizer(VIEW, torch.device("cpu"))(pixels, torch.tensor(boxes))
     plain = transforms.Normalize(VIEW.mean, VIEW.std)(pixels[..., :3].permute(0, 3, 1, 2) / 255)
     wanted = [transforms.functional.erase(image, *box, 0) for image, box in zip(plain, boxes, strict=True)]
     torch.testing.assert_close(found, torch.stack(wanted))
@@ -102,26 +104,26 @@ def test_normalising_and_erasing_agree_with_torchvision():
 @pytest.mark.parametrize("count", [1, 2, 7])
 def test_mixed_targets_are_the_shares_of_the_pixels(count):
     unit = Preprocessing(12, 12, 1, "resized", "bilinear", [0] * 3, [1] * 3)
-    rng, prepare, kinds = random.Random(0), Normalizer(unit, torch.device("cpu")).augmented, set()
+    rng, mixup, is_uniform = random.Random(0), Mixup(0.8, 1.0, 3), set()
     labels = torch.arange(count) % 3
     pixels = (255 * torch.eye(4)[labels]).byte()[:, None, None].repeat(1, 12, 12, 1)  # Class c is pure channel c.
     for _ in range(60):
-        mix = draw_mix(rng, Size(12, 12), MixFlags(True, 0.8, True, 1.0, 3))
-        kinds.add(mix.box is None)
-        targets = mix_targets(labels, mix, 3)
-        torch.testing.assert_close(prepare(pixels, None, mix).mean((2, 3)), targets)
+        images, targets = mixup(Normalizer(unit, torch.device("cpu"))(pixels), labels, rng)
+        is_uniform.add(bool((images == images[..., :1, :1]).all()))
+        torch.testing.assert_close(images.mean((2, 3)), targets)
         torch.testing.assert_close(targets.sum(1), torch.ones(count))
-    assert kinds == {True, False}
+        assert images.is_contiguous(memory_format=torch.channels_last)
+    assert is_uniform == {True, count == 1}  # Both mixup and CutMix occur. A single image is its own partner.
 
 
 def test_repeats_of_an_image_are_not_mixed_with_each_other():
-    batch = torch.from_numpy(TrainingSampler(np.zeros(99), 0, 8, 8, repeats=4).updates(0)[1].batches[0].indices)
+    batch = torch.from_numpy(TrainingSampler(np.zeros(99), 0, 8, 8, repeats=4).batches(0)[1].indices)
     assert (partners(batch) != batch).all()
 
 
-def test_the_mixup_share_has_the_beta_distribution():
-    rng, reference = random.Random(0), torch.distributions.Beta(0.2, 0.2)
-    shares = [draw_mix(rng, Size(8, 8), MixFlags(True, 0.2, False, 1.0, 3)).share for _ in range(4000)]
-    assert (np.mean(shares), np.var(shares)) == pytest.approx(
+def test_the_mixup_weight_has_the_beta_distribution():
+    rng, mixup, reference = random.Random(0), Mixup(0.2, 0, 2), torch.distributions.Beta(0.2, 0.2)
+    weights = [mixup(torch.zeros(2, 3, 1, 1), torch.arange(2), rng)[1][0, 1].item() for _ in range(4000)]
+    assert (np.mean(weights), np.var(weights)) == pytest.approx(
         (reference.mean.item(), reference.variance.item()), abs=0.02
     )

@@ -15,9 +15,9 @@ from torchvision.transforms import v2
 from torchvision.transforms.functional import InterpolationMode, rotate
 
 from global_utils import parse_cmd_options
-from imtrain.data.decode import ArrayPicture
+from imtrain.data.decode import ArrayImage
 from imtrain.data.formats import from_pillow
-from imtrain.data.mixup import MixFlags, Normalizer, draw_mix, partner_shares
+from imtrain.data.mixup import Mixup, Normalizer
 from imtrain.data.transforms import Augmentation, Preprocessing, build_augmentation
 from imtrain.models.libraries import timm_settings
 from imtrain.system.settings import seed_libraries
@@ -37,7 +37,7 @@ POLICIES = {
 def assert_matches_timm(preprocessing, config, shapes):
     transform = timm.data.create_transform(**config, use_prefetcher=True)
     for image in map(SCENE.resize, shapes):
-        ours = preprocessing.evaluation_view(ArrayPicture(from_pillow(image)), preprocessing.val_size)[..., :3]
+        ours = preprocessing.eval_transform(ArrayImage(from_pillow(image)), preprocessing.val_size)[..., :3]
         errors = np.abs(ours - np.asarray(transform(image), int).transpose(1, 2, 0))
         assert errors.max() <= 2 and errors.mean() < 0.3, config  # torch and Pillow round differently.
 
@@ -74,7 +74,7 @@ def test_fit_keeps_the_whole_image_and_its_aspect_ratio_at_every_position():
     augmentation = Augmentation(Preprocessing(32, 32, 0.875, "fit", "bilinear", [0, 0, 0], [1] * 3), hflip=False)
     strip, tops = np.random.default_rng(0).integers(1, 256, (8, 32, 4), np.uint8), set()
     for seed in range(200):
-        resized = augmentation.preprocessing.resize_to_fit(ArrayPicture(strip), Size(32, 32))
+        resized = augmentation.preprocessing.resize_to_fit(ArrayImage(strip), Size(32, 32))
         out = augmentation.random_pad(resized, Size(32, 32), random.Random(seed))
         tops.add(top := out[..., :3].any((1, 2)).argmax())
         assert np.array_equal(out[top : top + 8], strip) and np.count_nonzero(out[..., :3]) == 8 * 32 * 3
@@ -82,15 +82,14 @@ def test_fit_keeps_the_whole_image_and_its_aspect_ratio_at_every_position():
 
 
 def test_mixing_and_erasing_cover_all_of_a_non_square_image():
-    rng, pixels, reached = random.Random(0), torch.full((1, 8, 40, 4), 255, dtype=torch.uint8), 0
+    rng, cutmix, reached = random.Random(0), Mixup(0, 1, 2), 0
+    black_and_white = torch.arange(2.0).view(2, 1, 1, 1).expand(2, 3, 8, 40)
     for _ in range(50):
-        mix = draw_mix(rng, Size(8, 40), MixFlags(False, 1, True, 1, 2))
-        reached += (fractions := partner_shares(mix, pixels))
-        assert fractions.mean().item() == pytest.approx(mix.share)
-    normalizer = Normalizer(
-        Preprocessing(8, 8, 1, "pad", "bilinear", [0] * 3, [1] * 3), torch.device("cpu"), erases=True
-    )
-    erased = normalizer.augmented(pixels, torch.tensor([[2, 30, 3, 7]]), None)[0, 0] == 0
+        images, targets = cutmix(black_and_white, torch.arange(2), rng)
+        reached += images[0]
+        assert images[0].mean().item() == pytest.approx(targets[0, 1].item())
+    normalizer = Normalizer(Preprocessing(8, 8, 1, "pad", "bilinear", [0] * 3, [1] * 3), torch.device("cpu"))
+    erased = normalizer(torch.full((1, 8, 40, 4), 255, dtype=torch.uint8), torch.tensor([[2, 30, 3, 7]]))[0, 0] == 0
     assert reached.all() and erased[2:5, 30:37].all() and erased.sum() == 21
 
 

@@ -1,5 +1,4 @@
 import random
-from dataclasses import replace
 
 import pytest
 import timm
@@ -12,10 +11,10 @@ from PIL import Image
 
 from global_utils import largest_loaded_size, loaded_size, parse_cmd_options, training_size
 from imtrain.models.inspect import FeatureTap
-from imtrain.results.checkpoint import read_checkpoint, read_weights
+from imtrain.results.checkpoint import read_weights
 from imtrain.system.sizes import Size
-from imtrain.training.distillation import Distillation, DistillationFlags
-from imtrain.training.teacher import Teacher, TeacherFlags
+from imtrain.tasks import SINGLE_LABEL
+from imtrain.training.distillation import ProjectedFeatures, Teacher, distillation_losses, resize
 
 PROJECTION = "distillation.projections.0.0.weight"
 
@@ -36,13 +35,11 @@ def test_the_loss_terms_agree_with_their_formulas(trained, teacher, plain):
     student, own, pixels = Net(3), Net(3).eval(), torch.rand(5, 3, 24, 24)
     own.load_state_dict((saved := trained.checkpoint("best.pth"))["state_dict"])
     opt = parse_cmd_options(list(map(str, flags)))
-    description = read_checkpoint(trained.folder / "best.pth")
-    description = replace(description, preprocessing=replace(description.preprocessing, mean=opt.mean, std=opt.std))
-    frozen = Teacher(
-        opt.to_dataclass(TeacherFlags), read_weights(description.file), description, [Size(16, 16)], torch.device("cpu")
-    )
-    learner = Distillation(student, frozen, opt.to_dataclass(DistillationFlags)).train()
-    terms = {name: term.value for name, term in learner(student.train(), (pixels - 0.1) / 0.5, Size(16, 16))[1].items()}
+    file, size, images = read_weights(trained.folder / "best.pth"), Size(16, 16), (pixels - 0.1) / 0.5
+    frozen = Teacher(opt, file, file.checkpoint, [size], torch.device("cpu"))
+    learner = ProjectedFeatures(student, frozen, opt).train()
+    student.train()
+    terms = distillation_losses(*learner(resize(images, size)), frozen(images, size), SINGLE_LABEL, opt)
 
     theirs = torchvision.transforms.Normalize(*map(saved["preprocessing"].get, ("mean", "std")))(pixels)
     ours = F.interpolate((pixels - 0.1) / 0.5, 16, mode="bilinear", antialias=True)
@@ -56,7 +53,7 @@ def test_the_loss_terms_agree_with_their_formulas(trained, teacher, plain):
         target = F.interpolate(theirs, ours.shape[2:], mode="bilinear", antialias=True).clamp(-0.2, 0.2)
         wanted += F.smooth_l1_loss(projected, target)
     torch.testing.assert_close(terms["feature_loss"].mean(), wanted)
-    assert not learner.teacher.model.training and not any("teacher" in name for name in learner.state_dict())
+    assert not frozen.model.training and all(name.startswith("projections.") for name in learner.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Several labels for an image, from the table to the submission."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -11,13 +12,18 @@ from PIL import Image
 from sklearn import metrics
 
 import imtrain
-from imtrain.data.mixup import Mix, mix_targets
+from imtrain.data.mixup import Mixup, multi_hot
 from imtrain.data.readers.holdout import DataHistory, draw_parts
 from imtrain.data.readers.split import Contents, Names, Split
-from imtrain.results.scores import TagOutputs, compute_scores
-from utils import TagLoss
+from imtrain.losses import MultiLabelLoss
+from imtrain.metrics import Outputs
+from imtrain.tasks import MULTI_LABEL
 
 TAGS = ["blue", "green", "red"]
+
+
+def compute_metrics(labels, probabilities):
+    return MULTI_LABEL.compute_metrics(Outputs(None, labels, probabilities > 0.5, np.ones(2), probabilities, {}))
 
 
 def as_columns(texts, mark="|"):
@@ -78,20 +84,23 @@ def test_the_scores_are_scikit_learns():
         labels[0], labels[1] = True, False
         probabilities = rng.random(labels.shape).round(rng.integers(1, 4))  # With ties.
         wanted = pytest.approx(scikit_learns(labels, probabilities) | {"loss": 1})
-        assert compute_scores(TagOutputs(None, labels, np.ones(2), probabilities)) == wanted
+        assert compute_metrics(labels, probabilities) == wanted
         with_absent_class = [np.pad(table, ((0, 0), (0, 1))) for table in (labels, probabilities)]
-        assert compute_scores(TagOutputs(None, with_absent_class[0], np.ones(2), with_absent_class[1])) == wanted
+        assert compute_metrics(*with_absent_class) == wanted
 
 
 def test_the_loss_and_the_mixed_targets():
-    logits, targets = torch.randn(2, 3), mix_targets(torch.tensor([[2, 0], [-1, -1]]), None, 3)
+    logits, targets = torch.randn(2, 3), multi_hot(torch.tensor([[2, 0], [-1, -1]]), 3)
     assert targets.tolist() == [[1, 0, 1], [0, 0, 0]]
-    assert mix_targets(torch.tensor([[2, 0], [0, -1]]), Mix(0.25), 3).tolist() == [[1, 0, 0.75], [1, 0, 0.25]]
-    even, shares = np.full(3, 0.5), torch.tensor([0.1, 0.5, 0.8])
+    black_and_white = torch.arange(2.0).view(2, 1, 1, 1)
+    images, mixed = Mixup(1, 0, 3)(black_and_white, multi_hot(torch.tensor([[2, 0], [0, -1]]), 3), random.Random(0))
+    weight = images[0].item()
+    assert 0 < weight < 1 and mixed.flatten().tolist() == pytest.approx([1, 0, 1 - weight, 1, 0, weight])
+    shares = torch.tensor([0.1, 0.5, 0.8])
     wanted = F.binary_cross_entropy_with_logits(logits, torch.where(targets == 1, 0.9, 0.1))
-    torch.testing.assert_close(TagLoss(0.1, None, even)(logits, targets).mean(), wanted)
+    torch.testing.assert_close(MultiLabelLoss(0.1)(logits, targets).mean(), wanted)
     wanted = F.binary_cross_entropy_with_logits(logits, targets, 0.5 / (1 - shares), pos_weight=(1 - shares) / shares)
-    torch.testing.assert_close(TagLoss(0, None, shares.numpy())(logits, targets).mean(), wanted)
+    torch.testing.assert_close(MultiLabelLoss(0, None, shares.numpy())(logits, targets).mean(), wanted)
 
 
 def test_every_tag_is_shared_evenly_between_the_folds():

@@ -24,9 +24,9 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 import imtrain
-from imtrain.results.intervals import wilson_interval
-from imtrain.results.scores import Outputs, compute_scores, merit
+from imtrain.metrics import Outputs, ranking_key, wilson_interval
 from imtrain.system.devices import CPU, has_native_bf16
+from imtrain.tasks import SINGLE_LABEL
 
 
 @pytest.mark.parametrize("batch", [1, 4, 256])
@@ -99,7 +99,9 @@ def test_random_outputs_with_ties_and_absent_classes_score_as_in_scikit_learn():
             np.r_[0, 1, rng.integers(classes, size=count - 2)],
             rng.dirichlet([1] * classes, count).round(1),
         )
-        scores = compute_scores(Outputs(labels, labels, probabilities.argmax(1), *[np.zeros(count)] * 4, probabilities))
+        extras = {"top1": np.zeros(count), "top5": np.zeros(count)}
+        outputs = Outputs(labels, labels, probabilities.argmax(1), np.zeros(count), probabilities, extras)
+        scores = SINGLE_LABEL.compute_metrics(outputs)
         wanted = scikit_learns(labels, probabilities)
         assert {name: scores[name] for name in wanted} == pytest.approx(wanted)
 
@@ -112,7 +114,7 @@ def test_the_interval_is_wilsons():
 
 def test_a_tie_goes_to_the_lower_loss_and_nan_never_wins(trained):
     assert trained.column("val_top1").count(100) > 1 and trained.result["best_epoch"] == 3
-    assert merit({"auc": float("nan"), "loss": 0}, "auc") < merit({"auc": 0, "loss": 9}, "auc")
+    assert ranking_key({"auc": float("nan"), "loss": 0}, "auc") < ranking_key({"auc": 0, "loss": 9}, "auc")
 
 
 @pytest.mark.parametrize("fault", ["infinite", "nan"])

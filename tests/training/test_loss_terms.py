@@ -1,24 +1,24 @@
-"""Terms that a user adds to the objective, in real runs of an edited copy."""
+"""Loss terms that a user adds to train.py, in real runs of an edited copy."""
 
 import pytest
 import torch
 from helpers import Copy, difference, events
 
-from imtrain.system.errors import UserError
-from imtrain.training.terms import Term, add_up
-
-OBJECTIVE = "imtrain/training/objective.py"
+from imtrain import UserError
+from utils import sum_loss_terms
 
 
-def test_a_scalar_term_with_its_own_weight_is_logged_trained_saved_and_resumed(base, tmp_path):
+def test_a_scalar_term_with_its_own_parameter_is_logged_trained_saved_and_resumed(base, tmp_path):
     copy = Copy(tmp_path / "code")
-    copy.edit(OBJECTIVE, "from torch import", "import torch\nfrom torch import")
-    copy.edit(OBJECTIVE, "self.model = model\n", "self.model = model\n        self.own = nn.Parameter(torch.ones(1))\n")
-    added = 'terms = {"pull": Term((self.own.sum() - 3) ** 2, 0.5), "seven": Term(logits.new_tensor(7.0), 0), **terms}'
-    copy.edit(OBJECTIVE, "return add_up", f"{added}\n        return add_up")
+    copy.edit(
+        "train.py", "self.model = model\n", "self.model = model\n        self.own = nn.Parameter(torch.ones(1))\n"
+    )
+    added = '"pull": (model.module.own.sum() - 3) ** 2, "seven": logits.new_tensor(7.0)'
+    copy.edit("train.py", 'losses = {"label_loss"', f'losses = {{{added}, "label_loss"')
+    copy.edit("train.py", "loss_weights = {", 'loss_weights = {"pull": 0.5, "seven": 0, ')
     flags = [*base, "--epochs", 2, "--momentum", 0, "--lr_mode", "step", "--lr_stage_list", 9, "--auto_resume"]
     whole = copy.train(tmp_path / "whole", *flags)
-    # Each update takes the rate's share of the distance to 3. An epoch's last has 9 images of 12.
+    # Each update moves it towards 3 by the learning rate times the distance. An epoch's last has 9 images of 12.
     assert whole.checkpoint()["training"]["objective"]["own"].item() == pytest.approx(
         3 - 2 * (0.95**3 * (1 - 0.05 * 9 / 12)) ** 2
     )
@@ -34,4 +34,4 @@ def test_a_scalar_term_with_its_own_weight_is_logged_trained_saved_and_resumed(b
 @pytest.mark.parametrize(("name", "shape", "message"), [("mine", (4, 1), "shape"), ("val_loss", (4,), "another name")])
 def test_a_term_that_would_be_misread_is_refused(name, shape, message):
     with pytest.raises(UserError, match=message):
-        add_up({"label_loss": Term(torch.ones(4)), name: Term(torch.ones(shape))}, torch.ones(4, 3))
+        sum_loss_terms({"label_loss": torch.ones(4), name: torch.ones(shape)}, {}, 4)
