@@ -1,1 +1,1 @@
-"""From folders, tables, packs and built-in sets to labelled splits."""
+"""Readers that turn folders, tables, archives, packs and built-in data sets into labelled splits."""

@@ -1,4 +1,4 @@
-"""The data sets that need no folder of the user's: the demo, CIFAR and Fashion-MNIST."""
+"""The built-in data sets: the generated demo, CIFAR and Fashion-MNIST."""
 
 import colorsys
 import dataclasses
@@ -24,7 +24,7 @@ PREPROCESSING: dict[str, dict[str, Any]] = {
 }
 TORCHVISION_CLASSES = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "FashionMNIST"}
 
-# Each outline is its corners' distances from the centre, at equal angles.
+# Each shape is given by the distances of its corners from the centre, at equal angles.
 DEMO_SHAPES: dict[str, list[float]] = {
     "circle": [1] * 32,
     "cross": [1, 0.25] * 4,
@@ -35,8 +35,8 @@ DEMO_SHAPES: dict[str, list[float]] = {
 DEMO_IMAGES_PER_CLASS = {"train": 800, "val": 100}
 
 
-def standard_split(dataset: str, folder: Path, train: bool) -> Split:
-    """A split of a torchvision data set, downloaded into `folder` unless its files are there."""
+def torchvision_split(dataset: str, folder: Path, train: bool) -> Split:
+    """Read a split of a torchvision data set, downloading it into `folder` if necessary."""
     import torchvision.datasets
 
     dataset_class = getattr(torchvision.datasets, TORCHVISION_CLASSES[dataset])
@@ -58,7 +58,7 @@ def standard_split(dataset: str, folder: Path, train: bool) -> Split:
 
 
 def _unpack_fashion_mnist(folder: Path) -> Path:
-    """torchvision wants the files unpacked in FashionMNIST/raw; they are published as four archives in one folder."""
+    """Unpack the four published archives into the cache folder, in the layout that torchvision expects."""
     from torchvision.datasets.utils import extract_archive
 
     archives = sorted(folder.glob("*-ubyte.gz"))
@@ -78,19 +78,19 @@ def _draw_shape(radii: list[float], rng: random.Random) -> Image.Image:
     side = 96  # Three times the final size, for smooth edges.
 
     def colour(low: float, high: float) -> tuple[int, ...]:
-        return tuple(int(255 * part) for part in colorsys.hsv_to_rgb(rng.random(), 0.6, rng.uniform(low, high)))
+        return tuple(int(255 * value) for value in colorsys.hsv_to_rgb(rng.random(), 0.6, rng.uniform(low, high)))
 
     image = Image.new("RGB", (side, side), colour(0.05, 0.45))
     x, y, size = (side * rng.uniform(low, high) for low, high in ((0.4, 0.6), (0.4, 0.6), (0.27, 0.4)))
-    turn = rng.uniform(0, math.tau)
-    angles = [turn + math.tau * corner / len(radii) for corner in range(len(radii))]
+    rotation = rng.uniform(0, math.tau)
+    angles = [rotation + math.tau * corner / len(radii) for corner in range(len(radii))]
     corners = [(x + size * r * math.cos(a), y + size * r * math.sin(a)) for r, a in zip(radii, angles, strict=True)]
     ImageDraw.Draw(image).polygon(corners, colour(0.65, 1))
     return image.reduce(3)
 
 
 def demo_folder() -> Path:
-    """JPEG class folders of coloured shapes, drawn on first use."""
+    """Return the demo data set: class folders of coloured shapes, generated on first use."""
     folder, partial = cache_dir() / "demo-1", cache_dir() / "demo-1.partial"
     with one_at_a_time("demo"), writing_to(folder):
         if not folder.exists():

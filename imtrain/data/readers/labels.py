@@ -1,240 +1,55 @@
-"""Choose a table's columns of images, labels, splits and groups, and turn its cells into classes."""
+"""Choose a table's image, label, split and group columns, and parse their cells."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from imtrain.config.options import Options
+from imtrain.config.options import COLUMN_FLAGS, Options
 from imtrain.data.readers.folders import is_image_name
 from imtrain.data.readers.split import (
     NO_CLASS,
-    digest_of,
+    content_digest,
     is_number,
     is_split_name,
-    keeps_cells_whole,
     normal_name,
-    plain_number,
+    normal_number,
     sorted_classes,
     split_of,
 )
-from imtrain.data.readers.tables import (
-    ID_HEADER,
-    IMAGE_HEADER,
-    Cell,
-    NamesImage,
-    Table,
-    has_repeats,
-    header_word,
-    mostly_images,
-)
+from imtrain.data.readers.tables import ID_HEADER, IMAGE_HEADER, Cell, ImageTest, Table, header_key, mostly_images
 from imtrain.system.errors import UserError, some_of
 
-# Tell several tags in a cell from a name of several words.
-
-
-TAG_MARKS = re.compile(r"[,;|]")
-
-
-def _pieces(cell: str) -> list[str]:
-    return [piece for piece in map(str.strip, TAG_MARKS.split(cell.strip("[]"))) if piece]
-
-
-def quoted_list(cell: str) -> tuple[str, ...] | None:
-    """As pandas and NumPy print one: ['a', 'b']."""
-    if not (cell.startswith(("['", '["')) and cell.endswith("]")):
-        return None
-    return tuple(single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", cell))
-
-
-def vectors_in(cells: Collection[Cell]) -> dict[Cell, tuple[str, ...]] | None:
-    """If each cell is a row of 0 and 1, all of one length: the places of its ones, counted from 0."""
-    rows = {}
-    for cell in cells:
-        values = cell if isinstance(cell, tuple) else [cell] if is_number(cell) else " ".join(_pieces(cell)).split()
-        rows[cell] = list(map(plain_number, values))
-        if len(values) < 2 or not set(rows[cell]) <= {"0", "1"}:
-            return None
-    if len(set(map(len, rows.values()))) != 1:
-        return None
-    return {cell: tuple(str(place) for place, value in enumerate(row) if value == "1") for cell, row in rows.items()}
-
-
-def tags_in(cells: Collection[str]) -> dict[str, list[str]]:
-    """Spaces part tags too. But where a table has other marks, `golden retriever` is one tag, as its words are none."""
-    pieces = {cell: _pieces(cell) for cell in cells}
-    has_marks = any(len(each) > 1 for each in pieces.values())
-    between_marks = {piece for each in pieces.values() if len(each) > 1 for piece in each}
-    known = {piece for each in pieces.values() for piece in each}
-
-    def parted(piece: str) -> list[str]:
-        words = piece.split()
-        is_name = has_marks and (piece in between_marks or known.isdisjoint(words)) and not known.issuperset(words)
-        return [piece] if is_name else words
-
-    return {cell: [tag for piece in each for tag in parted(piece)] for cell, each in pieces.items()}
-
-
-def cell_of_tags(labels: Collection[str], header: str) -> str | None:
-    """One that seems to hold several tags. Names of several words are not made of other labels, in any order."""
-    words = {label: " ".join(_pieces(label)).split() for label in labels if not is_number(label)}
-    several = [label for label in words if len(words[label]) > 1]
-    for label in several:
-        are_labels = all(word in labels for word in words[label]) or all(map(is_number, words[label]))
-        if are_labels or re.search(r"[;|]|\S,\S", label) or header == "tags":
-            return label
-    places: dict[str, set[tuple[int, int]]] = {}
-    for each in words.values():
-        for place, word in enumerate(each):
-            places.setdefault(word, set()).add((place, len(each) - place))
-    # A word of a name keeps its distance from the start or from the end.
-    moving = {word for word, found in places.items() if all(len(set(side)) > 1 for side in zip(*found, strict=True))}
-    return next((label for label in several if moving & set(words[label])), None) if len(words) >= len(places) else None
-
-
-# From a table's cells to classes: one name, tags in a cell, or columns of 0 and 1.
-
-
-BOXES_HEADER, WORDS_PER_BOX = "predictionstring", 5  # Kaggle's: each class is followed by its bounding box.
-EMPTY = re.compile(r"|-|\[\]|#?n/?a|nan|null|-?inf", re.IGNORECASE)
-FORMULA_ERROR = re.compile(r"#.+[!?]")
-THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
-YES, NO = ("1", "true", "yes", "x"), ("0", "-1", "false", "no", "")
-
-Tags = tuple[str, ...]
-"""One image's classes."""
-
-
-def plain_label(cell: str) -> str:
-    return plain_number(normal_name(" ".join(cell.split())))
-
-
-def says_yes(cell: Cell) -> bool:
-    return isinstance(cell, str) and plain_number(cell).lower() in YES
-
-
-def is_yes_or_no(cell: Cell) -> bool:
-    return isinstance(cell, str) and plain_number(cell).lower() in YES + NO
-
-
-def _names_in_texts(table: Table, column: int, texts: list[str], opt: Options, is_long: bool) -> dict[str, list[str]]:
-    cells = table.columns[column]
-    for cell in texts:
-        if FORMULA_ERROR.fullmatch(cell):
-            raise table.error(cells.index(cell), f"{cell} is no label. Mend the cell.")
-        if THOUSANDS.fullmatch(cell) and not opt.multi_label:
-            raise table.error(cells.index(cell), f"the label {cell!r} can be read in two ways. Write plain digits.")
-    if table.word(column) == BOXES_HEADER:
-        return {cell: cell.split()[::WORDS_PER_BOX][: None if opt.multi_label else 1] for cell in texts}
-    if opt.multi_label and not is_long:
-        return tags_in(texts)
-    labels = {plain_label(cell): cell for cell in texts}
-    if not (opt.multi_label or keeps_cells_whole(opt)) and (suspect := cell_of_tags(labels, table.word(column))):
-        raise table.error(
-            cells.index(labels[suspect]),
-            f"{suspect!r} seems to be several tags. Give --multi_label, or --no_multi_label if it is one class.",
-        )
-    return {cell: [cell] for cell in texts}
-
-
-def _from_one_column(table: Table, column: int, opt: Options, is_long: bool) -> list[Tags]:
-    cells = table.columns[column]
-    filled = [cell for cell in dict.fromkeys(cells) if cell and (isinstance(cell, tuple) or not EMPTY.fullmatch(cell))]
-    names: Mapping[Any, Sequence[str]] | None = vectors_in(filled)
-    if names is None:
-        lists = {cell: cell if isinstance(cell, tuple) else quoted_list(cell) for cell in filled}
-        texts = [str(cell) for cell in filled if lists[cell] is None]
-        names = {cell: each for cell, each in lists.items() if each} | _names_in_texts(
-            table, column, texts, opt, is_long
-        )
-    tags = {cell: tuple(map(plain_label, each)) for cell, each in names.items()}
-    return [tags.get(cell, ()) for cell in cells]
-
-
-def _from_switches(table: Table, columns: list[int]) -> list[Tags]:
-    is_set = np.zeros((len(table.columns[0]), len(columns)), bool)
-    has_zeros = any(plain_number(str(cell)) == "0" for column in columns for cell in set(table.columns[column]))
-    for number, column in enumerate(columns):
-        cells = table.columns[column]
-        values = {cell: plain_number(str(cell)) for cell in dict.fromkeys(cells)}
-        # Beside 0, a -1 stands for a doubt.
-        odd = [c for c, value in values.items() if not is_yes_or_no(c) or (value == "-1" and has_zeros)]
-        if odd:
-            message = f"{odd[0]!r} in the column {table.name(column)} is neither 0 nor 1."
-            raise table.error(cells.index(odd[0]), f"{message} Write one of them, or leave the column out.")
-        yes = set(filter(says_yes, values))
-        is_set[:, number] = [cell in yes for cell in cells]
-    names = np.array(switch_classes(table, columns), object)
-    distinct, row_of = np.unique(is_set, axis=0, return_inverse=True)
-    tags = [tuple(names[row]) for row in distinct]
-    return [tags[row] for row in row_of.reshape(-1).tolist()]
-
-
-def switch_classes(table: Table, columns: list[int]) -> list[str]:
-    return [plain_label(table.name(column)) for column in columns]
-
-
-def read_tags(table: Table, columns: list[int], opt: Options, is_long: bool = False) -> list[Tags]:
-    """For each row. Without --multi_label, there is one tag or none. A table that `is_long` has a row for each tag."""
-    rows = _from_switches(table, columns) if len(columns) > 1 else _from_one_column(table, columns[0], opt, is_long)
-    for row, tags in enumerate([] if opt.multi_label else rows):
-        if len(tags) > 1:
-            raise table.error(row, f"the image is {' and '.join(tags)}. Give --multi_label, or another --label_column.")
-    return rows
-
-
-def read_groups(cells: Sequence[Cell]) -> list[int]:
-    """0 for an image that belongs to no group."""
-    numbers = {
-        cell: 0 if EMPTY.fullmatch(str(cell)) else digest_of(plain_label(str(cell)).casefold().encode())
-        for cell in set(cells)
-    }
-    return [numbers[cell] for cell in cells]
-
-
-def find_classes(rows: Iterable[Tags], table: Table, are_named: bool) -> list[str]:
-    """Unless the classes `are_named` elsewhere, two that are spelled nearly alike are taken for a slip."""
-    classes = sorted_classes(name for tags in set(rows) for name in tags)
-    spelling: dict[str, str] = {}
-    for name in [] if are_named else classes:
-        if (other := spelling.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
-            raise UserError(
-                f"{table.file} has both {other!r} and {name!r}. Spell them alike, or list both in --classes."
-            )
-    return classes
-
-
-def number_labels(rows: Sequence[Tags], classes: list[str], multi_label: bool) -> np.ndarray:
-    """As `Split.labels`."""
-    number, place = {name: label for label, name in enumerate(classes)}, {tags: n for n, tags in enumerate(set(rows))}
-    distinct = np.full((len(place), max(1, *map(len, place))), NO_CLASS, np.int32)
-    for tags, row in place.items():
-        labels = sorted({number[name] for name in tags}, reverse=True)
-        distinct[row, : len(labels)] = labels
-    numbered = distinct[[place[tags] for tags in rows]]
-    return numbered if multi_label else np.ascontiguousarray(numbered[:, 0])
-
-
-# Which of a table's columns holds the images, the labels, the splits and the groups. The header or a flag decides.
-
-
+# These patterns match the result of `header_key`.
 LABEL_HEADER = re.compile(r"labels?")
 OTHER_LABEL_HEADER = re.compile(r"(class|category|label)(name|id)?|cls|classes|targets?|tags?|predictionstring")
 INDEX_HEADER = re.compile(r"|index|unnamed\d+|indexlevel\d+")
 SPLIT_HEADER = re.compile(r"(data)?split|partition|subset")
-SPLIT_SWITCH_HEADER = re.compile(r"is(train|val|test).*|train(ing)?|val(id|idation)?|test(ing)?")
+BOOLEAN_SPLIT_HEADER = re.compile(r"is(train|val|test).*|train(ing)?|val(id|idation)?|test(ing)?")
+BOXES_HEADER, WORDS_PER_BOX = "predictionstring", 5  # In Kaggle's ImageNet, a bounding box follows each class.
+
+LABEL_SEPARATOR = re.compile(r"[,;|]")
+MISSING_VALUE = re.compile(r"|-|\[\]|#?n/?a|nan|null|-?inf", re.IGNORECASE)
+FORMULA_ERROR = re.compile(r"#.+[!?]")
+THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s]\d{3})+")
+TRUE, FALSE = ("1", "true", "yes", "x"), ("0", "-1", "false", "no", "")
+
+Labels = tuple[str, ...]
+"""The class names of one image."""
 
 
 class NoLabelsError(UserError):
-    """The table names images, and says nothing about their classes."""
+    """The table lists images but does not label them."""
 
 
 class Columns(NamedTuple):
+    """The index of the column that has each role."""
+
     image: int | None
     labels: list[int]
-    """Several are 0/1 columns. With none, each image's folder is its class."""
+    """Multiple columns are 0/1 columns, one per class. If there is none, each image's folder is its class."""
     split: int | None
     group: int | None
 
@@ -246,138 +61,326 @@ class Columns(NamedTuple):
             "groups": [self.group],
         }
         names = {role: [table.name(c) for c in columns if c is not None] for role, columns in roles.items()}
-        parts = [f"{role}: {some_of(each)}" for role, each in names.items() if each]
-        return "; ".join(parts if self.labels else [*parts, "labels: each image's folder"])
+        items = [f"{role}: {some_of(each)}" for role, each in names.items() if each]
+        return "; ".join(items if self.labels else [*items, "labels: each image's folder"])
 
 
-def is_label_header(word: str) -> bool:
-    return bool(LABEL_HEADER.fullmatch(word) or OTHER_LABEL_HEADER.fullmatch(word))
+def table_cache_key(opt: Options) -> str:
+    """The options that affect how a table is read, as part of its key in the index."""
+    columns = [getattr(opt, name) for name in COLUMN_FLAGS]
+    return repr([*columns, opt.multi_label, "multi_label" in opt.given, bool(opt.classes)])
 
 
-def _listed(table: Table, columns: Iterable[int]) -> str:
+def normal_label(cell: str) -> str:
+    return normal_number(normal_name(" ".join(cell.split())))
+
+
+def is_label_header(key: str) -> bool:
+    return bool(LABEL_HEADER.fullmatch(key) or OTHER_LABEL_HEADER.fullmatch(key))
+
+
+def _is_one_of(cell: Cell, values: tuple[str, ...]) -> bool:
+    return isinstance(cell, str) and normal_number(cell).lower() in values
+
+
+def is_boolean_column(table: Table, column: int) -> bool:
+    return all(_is_one_of(cell, TRUE + FALSE) for cell in set(table.columns[column]))
+
+
+def _describe(table: Table, columns: Iterable[int]) -> str:
+    """List columns for an error message, each with its first cell."""
     return some_of([f"{table.name(column)} ({table.columns[column][0]!r:.30})" for column in columns], 12)
 
 
-def _named(table: Table, wanted: str, flag: str) -> int:
+def _ambiguous(table: Table, columns: list[int], role: str) -> UserError:
+    return UserError(
+        f"{table.file}: the {role} column could be any of {_describe(table, columns)}. Choose with --{role}_column."
+    )
+
+
+def _find_column(table: Table, wanted: str, flag: str) -> int:
+    """The column that a flag selects, by its header or its number."""
     columns = range(len(table.columns))
     found = [c for c in columns if table.header and table.header[c] == wanted]
-    found = found or [c for c in columns if table.word(c) and table.word(c) == header_word(wanted)]
+    found = found or [c for c in columns if table.key(c) and table.key(c) == header_key(wanted)]
     if len(found) > 1:
-        raise UserError(f"{table.file} has {len(found)} columns called {wanted!r}. Give {flag} a number.")
+        raise UserError(f"{table.file} has {len(found)} columns called {wanted!r}. Pass a column number to {flag}.")
     if found:
         return found[0]
     if wanted.isdecimal() and 1 <= int(wanted) <= len(columns):
         return int(wanted) - 1
-    raise UserError(f"{table.file} has no column {wanted!r} for {flag}. It has {_listed(table, columns)}.")
+    raise UserError(f"{table.file} has no column {wanted!r} for {flag}. It has {_describe(table, columns)}.")
 
 
 def _with_header(table: Table, columns: Iterable[int], pattern: re.Pattern[str]) -> list[int]:
-    return [column for column in columns if table.header and pattern.fullmatch(table.word(column))]
+    return [column for column in columns if table.header and pattern.fullmatch(table.key(column))]
 
 
-def image_column(table: Table, opt: Options, names_image: NamesImage) -> int | None:
-    """A number may name a file by chance, so the header and a written extension go before it."""
+def choose_image_column(table: Table, opt: Options, is_image: ImageTest) -> int | None:
+    """Choose the image column. Numbers may match files by chance, so file extensions and headers take precedence."""
     if opt.image_column:
-        return _named(table, opt.image_column, "--image_column")
-    labels = [_named(table, name, "--label_column") for name in opt.label_column or []]
-    columns = [c for c in range(len(table.columns)) if c not in labels and not is_label_header(table.word(c))]
-    fitting = [column for column in columns if mostly_images(table.columns[column], names_image)]
-    written = [column for column in columns if mostly_images(table.columns[column], is_image_name)]
-    headed, ids = _with_header(table, columns, IMAGE_HEADER), _with_header(table, columns, ID_HEADER)
-    if written or headed or ids:  # If their files are missing, no other column takes their place.
-        fitting = [column for column in fitting if column in (*written, *headed, *ids)] or written
-    index = _with_header(table, columns, INDEX_HEADER)
-    preferences: list[Callable[[int], bool]] = [
-        lambda column: column in written and column in headed,
-        lambda column: column in written,
-        lambda column: column in headed,
-        lambda column: column not in index,
-        lambda column: not has_repeats(table.columns[column]),
-    ]
-    for is_preferred in preferences:
-        fitting = list(filter(is_preferred, fitting)) or fitting
-    if len(fitting) > 1:
-        raise UserError(
-            f"{table.file}: {_listed(table, fitting)} may each be the image. Say which with --image_column."
-        )
-    return fitting[0] if fitting else None
-
-
-def _split_column(table: Table, free: list[int]) -> int | None:
-    are_switches = {column: all(map(is_yes_or_no, set(table.columns[column]))) for column in free}
-
-    def states_splits(column: int) -> bool:
-        cells, word = set(table.columns[column]) - {""}, table.word(column)
-        if are_switches[column] and not SPLIT_HEADER.fullmatch(word):
-            # Among other columns of 0 and 1, `train` is a class.
-            is_class = len(free) > 1 and all(are_switches.values()) and not _with_header(table, free, LABEL_HEADER)
-            return bool(SPLIT_SWITCH_HEADER.fullmatch(word)) and (word.startswith("is") or not is_class)
-        plain = {split_of(cell) for cell in cells if isinstance(cell, str) and is_split_name(cell)}
-        are_splits = len(plain) > 1 or all(isinstance(cell, str) and split_of(cell) for cell in cells)
-        return bool(SPLIT_HEADER.fullmatch(word)) or (are_splits and not is_label_header(word))
-
-    found = list(filter(states_splits, free))
+        return _find_column(table, opt.image_column, "--image_column")
+    labels = [_find_column(table, name, "--label_column") for name in opt.label_column or []]
+    columns = [c for c in range(len(table.columns)) if c not in labels and not is_label_header(table.key(c))]
+    found = [column for column in columns if mostly_images(table.columns[column], is_image)]
+    with_extension = [column for column in columns if mostly_images(table.columns[column], is_image_name)]
+    named = _with_header(table, columns, IMAGE_HEADER)
+    if expected := {*with_extension, *named, *_with_header(table, columns, ID_HEADER)}:
+        # If the files of these columns are missing, no other column may take their place.
+        found = [column for column in found if column in expected] or with_extension
+    for preferred in with_extension, named, set(columns).difference(_with_header(table, columns, INDEX_HEADER)):
+        found = [column for column in found if column in preferred] or found
     if len(found) > 1:
-        raise UserError(f"{table.file}: {_listed(table, found)} may each be the split. Say which with --split_column.")
+        raise _ambiguous(table, found, "image")
     return found[0] if found else None
 
 
-def _say_the_same(table: Table, columns: list[int]) -> bool:
-    """As a class's number and its name do."""
-    rows = set(zip(*(table.columns[column] for column in columns), strict=True))
-    return all(len(set(cells)) == len(rows) for cells in zip(*rows, strict=True))
+def _choose_split_column(table: Table, free: list[int]) -> int | None:
+    booleans = [column for column in free if is_boolean_column(table, column)]
+    # In a table with a 0/1 column per class, `train` is a class.
+    are_classes = len(free) > 1 and booleans == free and not _with_header(table, free, LABEL_HEADER)
+
+    def has_splits(column: int) -> bool:
+        cells, key = set(table.columns[column]) - {""}, table.key(column)
+        if SPLIT_HEADER.fullmatch(key):
+            return True
+        if column in booleans:
+            return bool(BOOLEAN_SPLIT_HEADER.fullmatch(key)) and (key.startswith("is") or not are_classes)
+        named = {split_of(cell) for cell in cells if isinstance(cell, str) and is_split_name(cell)}
+        are_splits = len(named) > 1 or all(isinstance(cell, str) and split_of(cell) for cell in cells)
+        return are_splits and not is_label_header(key)
+
+    found = list(filter(has_splits, free))
+    if len(found) > 1:
+        raise _ambiguous(table, found, "split")
+    return found[0] if found else None
 
 
-def _label_columns(table: Table, free: list[int], opt: Options) -> list[int]:
+def _choose_label_columns(table: Table, free: list[int], multi_label: bool) -> list[int]:
     if len(free) <= 1:
         return free
     named = _with_header(table, free, LABEL_HEADER) or _with_header(table, free, OTHER_LABEL_HEADER)
-    are_switches = table.header and all(all(map(is_yes_or_no, set(table.columns[column]))) for column in free)
-    if named and _say_the_same(table, named) and not (are_switches and opt.multi_label):
-        return named[:1]
-    if are_switches:
+    are_boolean = table.header and all(is_boolean_column(table, column) for column in free)
+    if len(named) == 1 and not (are_boolean and multi_label):
+        return named
+    if are_boolean:
         return free
-    raise UserError(
-        f"{table.file}: {_listed(table, named or free)} may each be the label. Say which with --label_column, "
-        "or give it several columns of 0 and 1."
-    )
+    raise _ambiguous(table, named or free, "label")
+
+
+def _is_row_id(table: Table, column: int) -> bool:
+    """Whether a column has row numbers, ids or further file names, which cannot be labels."""
+    cells = table.columns[column]
+    if not table.header:
+        return False
+    is_named = any(pattern.fullmatch(table.key(column)) for pattern in (INDEX_HEADER, IMAGE_HEADER, ID_HEADER))
+    return is_named and len(set(cells)) == len(cells)
 
 
 def choose_columns(table: Table, opt: Options, image: int | None) -> Columns:
-    labels = [_named(table, name, "--label_column") for name in opt.label_column or []]
-    split = _named(table, opt.split_column, "--split_column") if opt.split_column else None
-    group = _named(table, opt.group_column, "--group_column") if opt.group_column else None
+    """Choose the other columns once the image column is known. docs/tables.md lists the rules."""
+    labels = [_find_column(table, name, "--label_column") for name in opt.label_column or []]
+    split = _find_column(table, opt.split_column, "--split_column") if opt.split_column else None
+    group = _find_column(table, opt.group_column, "--group_column") if opt.group_column else None
     taken = [column for column in (image, *labels, split, group) if column is not None]
     if len(set(taken)) < len(taken):
-        raise UserError(f"a column of {table.file} is given two jobs. Check the flags that name columns.")
-    free = [column for column, cells in enumerate(table.columns) if column not in taken and any(cells)]
-    # Row numbers, ids and further files are no labels.
-    for pattern in INDEX_HEADER, IMAGE_HEADER, ID_HEADER:
-        counters = [
-            c for c in _with_header(table, free, pattern) if len(set(table.columns[c])) == len(table.columns[c])
-        ]
-        free = [column for column in free if column not in counters]
-    if image and not table.header and list(table.columns[0]) == [str(n + 1) for n in range(len(table.columns[0]))]:
-        free = [column for column in free if column != 0]
-    split = _split_column(table, free) if split is None else split
-    return Columns(image, labels or _label_columns(table, [c for c in free if c != split], opt), split, group)
+        raise UserError(f"one column of {table.file} is used for two purposes. Check the --*_column flags.")
+    if image and not table.header and all(cell == str(n) for n, cell in enumerate(table.columns[0], 1)):
+        taken.append(0)  # Row numbers.
+    free = [c for c, cells in enumerate(table.columns) if c not in taken and any(cells) and not _is_row_id(table, c)]
+    if split is None:
+        split = _choose_split_column(table, free)
+    labels = labels or _choose_label_columns(table, [column for column in free if column != split], opt.multi_label)
+    return Columns(image, labels, split, group)
 
 
 def read_splits(table: Table, column: int) -> list[str]:
-    """Each row's split. True stands for validation, unless the header says what it stands for."""
-    word, cells = table.word(column), table.columns[column]
-    if_true = next((split for split in ("train", "test") if word.removeprefix("is").startswith(split)), "val")
-    are_switches = all(map(is_yes_or_no, set(cells)))
-    meanings = {}
+    """Each row's split. In a boolean column, true means validation unless the header names another split."""
+    key, cells = table.key(column), table.columns[column]
+    if is_boolean_column(table, column) and not SPLIT_HEADER.fullmatch(key):
+        if_true = next((split for split in ("train", "test") if key.removeprefix("is").startswith(split)), "val")
+        if_false = "val" if if_true == "train" else "train"
+        true_cells = {cell for cell in set(cells) if _is_one_of(cell, TRUE)}
+        return [if_true if cell in true_cells else if_false for cell in cells]
+    splits = {}
     for cell in dict.fromkeys(cells):
-        if are_switches and (SPLIT_SWITCH_HEADER.fullmatch(word) or not SPLIT_HEADER.fullmatch(word)):
-            meanings[cell] = if_true if says_yes(cell) else "val" if if_true == "train" else "train"
-        elif isinstance(cell, str) and (split := split_of(cell) or {"true": "val", "false": "train"}.get(cell.lower())):
-            meanings[cell] = split
-        else:
+        split = isinstance(cell, str) and (split_of(cell) or {"true": "val", "false": "train"}.get(cell.lower()))
+        if not split:
             raise table.error(
                 cells.index(cell),
-                f"{cell!r} in the column {table.name(column)} names no split. Write train, val or test there. "
-                "If it is not about splits, rename it, or name the right one with --split_column.",
+                f"{cell!r} in the column {table.name(column)} is not a split. Write train, val or test. "
+                "If this is not the split column, rename it or pass --split_column.",
             )
-    return [meanings[cell] for cell in cells]
+        splits[cell] = split
+    return [splits[cell] for cell in cells]
+
+
+def read_groups(cells: Sequence[Cell]) -> list[int]:
+    """A hash of each row's group, or 0 for an empty cell."""
+    hashes = {
+        cell: 0 if MISSING_VALUE.fullmatch(str(cell)) else content_digest(normal_label(str(cell)).casefold().encode())
+        for cell in set(cells)
+    }
+    return [hashes[cell] for cell in cells]
+
+
+def _split_at_punctuation(cell: str) -> list[str]:
+    return [piece for piece in map(str.strip, LABEL_SEPARATOR.split(cell.strip("[]"))) if piece]
+
+
+def _parse_list(cell: Cell) -> Labels | None:
+    """The items of a list value, or of a list as pandas and NumPy print it: ['a', 'b']."""
+    if isinstance(cell, tuple):
+        return cell
+    if not (cell.startswith(("['", '["')) and cell.endswith("]")):
+        return None
+    return tuple(single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", cell))
+
+
+def _parse_multi_hot(cells: Collection[Cell]) -> dict[Cell, Labels] | None:
+    """If all cells are 0/1 vectors of the same length, return the positions of each cell's ones."""
+    vectors = {}
+    for cell in cells:
+        if isinstance(cell, str) and is_number(cell):  # `1,0` has a decimal comma.
+            return None
+        values = cell if isinstance(cell, tuple) else " ".join(_split_at_punctuation(cell)).split()
+        vectors[cell] = list(map(normal_number, values))
+        if len(values) < 2 or not set(vectors[cell]) <= {"0", "1"}:
+            return None
+    if len(set(map(len, vectors.values()))) != 1:
+        return None
+    return {cell: tuple(str(n) for n, value in enumerate(vector) if value == "1") for cell, vector in vectors.items()}
+
+
+def _split_labels(cells: Collection[str]) -> dict[str, list[str]]:
+    """Split each cell at punctuation and spaces.
+
+    In a table that uses punctuation, `golden retriever` stays one label unless its words are labels too.
+    """
+    pieces = {cell: _split_at_punctuation(cell) for cell in cells}
+    delimited = {piece for each in pieces.values() if len(each) > 1 for piece in each}
+    known = {piece for each in pieces.values() for piece in each}
+
+    def split_at_spaces(piece: str) -> list[str]:
+        words = piece.split()
+        is_one_name = delimited and (piece in delimited or known.isdisjoint(words)) and not known.issuperset(words)
+        return [piece] if is_one_name else words
+
+    return {cell: [label for piece in each for label in split_at_spaces(piece)] for cell, each in pieces.items()}
+
+
+def _find_multi_label_cell(labels: Collection[str], header: str) -> str | None:
+    """Return a cell that looks like multiple labels, as opposed to one name of several words."""
+    words = {label: " ".join(_split_at_punctuation(label)).split() for label in labels if not is_number(label)}
+    compound = [label for label in words if len(words[label]) > 1]
+    for label in compound:
+        are_labels = all(word in labels for word in words[label]) or all(map(is_number, words[label]))
+        if are_labels or re.search(r"[;|]|\S,\S", label) or header == "tags":
+            return label
+    # In class names, a word keeps its distance from the start or from the end. In lists of labels, it moves.
+    positions: dict[str, set[tuple[int, int]]] = {}
+    for each in words.values():
+        for position, word in enumerate(each):
+            positions.setdefault(word, set()).add((position, len(each) - position))
+    if len(words) < len(positions):
+        return None
+    moving = {word for word, found in positions.items() if all(len(set(end)) > 1 for end in zip(*found, strict=True))}
+    return next((label for label in compound if moving & set(words[label])), None)
+
+
+def _parse_text_cells(table: Table, column: int, texts: list[str], opt: Options, is_long: bool) -> dict[str, list[str]]:
+    """The class names in each distinct text of the label column."""
+    cells = table.columns[column]
+    for cell in texts:
+        if FORMULA_ERROR.fullmatch(cell):
+            raise table.error(cells.index(cell), f"{cell} is a spreadsheet error, not a label. Fix the cell.")
+        if THOUSANDS.fullmatch(cell) and not opt.multi_label:
+            raise table.error(cells.index(cell), f"the number {cell!r} is ambiguous. Write it without separators.")
+    if table.key(column) == BOXES_HEADER:
+        return {cell: cell.split()[::WORDS_PER_BOX][: None if opt.multi_label else 1] for cell in texts}
+    if opt.multi_label:
+        return {cell: [cell] for cell in texts} if is_long else _split_labels(texts)
+    cell_of = {normal_label(cell): cell for cell in texts}
+    if "multi_label" not in opt.given and (suspect := _find_multi_label_cell(cell_of, table.key(column))):
+        raise table.error(
+            cells.index(cell_of[suspect]),
+            f"{suspect!r} looks like multiple labels. Pass --multi_label, or --no_multi_label if it is one class.",
+        )
+    return {cell: [cell] for cell in texts}
+
+
+def _read_label_column(table: Table, column: int, opt: Options, is_long: bool) -> list[Labels]:
+    cells = table.columns[column]
+    filled = [cell for cell in dict.fromkeys(cells) if cell and not MISSING_VALUE.fullmatch(str(cell))]
+    names: Mapping[Any, Sequence[str]] | None = _parse_multi_hot(filled)
+    if names is None:
+        lists = {cell: items for cell in filled if (items := _parse_list(cell)) is not None}
+        texts = [str(cell) for cell in filled if cell not in lists]
+        names = lists | _parse_text_cells(table, column, texts, opt, is_long)
+    labels = {cell: tuple(map(normal_label, each)) for cell, each in names.items()}
+    return [labels.get(cell, ()) for cell in cells]
+
+
+def _read_class_columns(table: Table, columns: list[int]) -> list[Labels]:
+    """Read a table that has a 0/1 column for each class."""
+    is_set = np.zeros((len(table.columns[0]), len(columns)), bool)
+    has_zeros = any(_is_one_of(cell, ("0",)) for column in columns for cell in set(table.columns[column]))
+    # A table that has both 0 and -1 uses -1 for "uncertain".
+    allowed = tuple(value for value in TRUE + FALSE if not (has_zeros and value == "-1"))
+    for number, column in enumerate(columns):
+        cells = table.columns[column]
+        for cell in dict.fromkeys(cells):
+            if not _is_one_of(cell, allowed):
+                message = f"{cell!r} in the column {table.name(column)} is neither 0 nor 1."
+                raise table.error(cells.index(cell), f"{message} Fix the cell, or omit the column.")
+        true_cells = {cell for cell in set(cells) if _is_one_of(cell, TRUE)}
+        is_set[:, number] = [cell in true_cells for cell in cells]
+    names = np.array(column_classes(table, columns), object)
+    distinct, row_of = np.unique(is_set, axis=0, return_inverse=True)
+    labels = [tuple(names[row]) for row in distinct]
+    return [labels[row] for row in row_of.reshape(-1).tolist()]
+
+
+def column_classes(table: Table, columns: list[int]) -> Labels:
+    """The classes that the headers of 0/1 label columns name. A single label column names none."""
+    return tuple(normal_label(table.name(column)) for column in columns) if len(columns) > 1 else ()
+
+
+def read_labels(table: Table, columns: list[int], opt: Options, is_long: bool = False) -> list[Labels]:
+    """Each row's labels: at most one without --multi_label. A table that `is_long` has a row for each label."""
+    if len(columns) > 1:
+        rows = _read_class_columns(table, columns)
+    else:
+        rows = _read_label_column(table, columns[0], opt, is_long)
+    for row, labels in enumerate([] if opt.multi_label else rows):
+        if len(labels) > 1:
+            names = " and ".join(labels)
+            raise table.error(row, f"the image is labelled {names}. Pass --multi_label, or another --label_column.")
+    return rows
+
+
+def check_spelling(classes: list[str], table: Table) -> None:
+    """Raise an error for two classes that differ only in letter case or a final full stop, which is probably a typo."""
+    spellings: dict[str, str] = {}
+    for name in classes:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name:
+            raise UserError(
+                f"{table.file} has both {other!r} and {name!r}. Use one spelling, or list both in --classes."
+            )
+
+
+def classes_in(rows: Iterable[Labels]) -> list[str]:
+    return sorted_classes(name for labels in set(rows) for name in labels)
+
+
+def encode_labels(rows: Sequence[Labels], classes: list[str], multi_label: bool) -> np.ndarray:
+    """Convert class names to the array that `Split.labels` describes."""
+    label_of = {name: label for label, name in enumerate(classes)}
+    row_of = {names: row for row, names in enumerate(set(rows))}
+    distinct = np.full((len(row_of), max(1, *map(len, row_of))), NO_CLASS, np.int32)
+    for names, row in row_of.items():
+        labels = sorted({label_of[name] for name in names}, reverse=True)
+        distinct[row, : len(labels)] = labels
+    encoded = distinct[[row_of[names] for names in rows]]
+    return encoded if multi_label else np.ascontiguousarray(encoded[:, 0])

@@ -5,7 +5,7 @@ import json
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from tqdm import tqdm
 from imtrain.data.dataset import UnreadableFiles
 from imtrain.data.decode import TILED_MAGIC, DeepPicture, UnreadableImageError, encode_tiled, open_image, whole
 from imtrain.data.readers.holdout import DataHistory, draw_parts
-from imtrain.data.readers.index import index_arrays, split_from_arrays, with_contents
-from imtrain.data.readers.split import Contents, Split
+from imtrain.data.readers.index import split_from_arrays, with_contents
+from imtrain.data.readers.split import Contents, Reader, Split, file_stamp
 from imtrain.data.transforms import resize, strongest_shrink
 from imtrain.data.workers import map_in_workers
 from imtrain.distributed.comm import ProcessGroup
@@ -26,10 +26,14 @@ from imtrain.system.errors import UserError, first_line
 from imtrain.system.files import Retrier, atomic_write, new_folder, write_text
 from imtrain.system.hardware import max_open_files
 
-# Images that lie end to end in a few large files: a pack's shards, or archives.
+FORMAT_VERSION = 2
+MANIFEST, SHARD_SUFFIX = "pack.json", ".shard"
+SHARD_BYTES = 4 * 2**30
+MAX_UNCHANGED_SIDE = 128  # Re-encoding smaller images would lose detail and gain no speed.
+MAX_OPEN_FILES = min(256, max_open_files() // 8)  # Per split. This leaves descriptors for the workers' pipes.
+REMEDY = "Copy the pack again, or recreate it with python -m imtrain.pack."
 
-
-MAX_OPEN_FILES = min(256, max_open_files() // 8)  # For each split, so that the workers' pipes have room too.
+Record = bytes | UnreadableImageError
 
 
 def _close_all(descriptors: dict[int, int]) -> None:
@@ -38,13 +42,20 @@ def _close_all(descriptors: dict[int, int]) -> None:
 
 
 class Records:
-    """Each row of `places` is a file's number, an offset and a size. A checksum is a CRC-32, or -1 for none."""
+    """Random access to images inside large files: a pack's shards, or archives.
+
+    Each row of `locations` is a file index, an offset and a size. A checksum is a CRC-32, or -1 if there is none.
+    """
 
     def __init__(
-        self, files: list[Path], places: np.ndarray, checksums: np.ndarray | None, is_deflated: np.ndarray | None = None
+        self,
+        files: list[Path],
+        locations: np.ndarray,
+        checksums: np.ndarray | None,
+        is_deflated: np.ndarray | None = None,
     ) -> None:
-        self.files, self.places, self.checksums, self.is_deflated = files, places, checksums, is_deflated
-        self.patience = Retrier()
+        self.files, self.locations, self.checksums, self.is_deflated = files, locations, checksums, is_deflated
+        self.retrier = Retrier()
         self.open_files: dict[int, int] = {}
         weakref.finalize(self, _close_all, self.open_files)
 
@@ -54,55 +65,79 @@ class Records:
                 os.close(self.open_files.popitem()[1])
             self.open_files[file] = os.open(self.files[file], os.O_RDONLY)
         try:
-            return os.pread(self.open_files[file], size, offset)  # It shares no position between forked workers.
+            return os.pread(self.open_files[file], size, offset)  # Forked workers would share a file position.
         except OSError:
-            os.close(self.open_files.pop(file))  # After a network folder has been away, it must be opened again.
+            os.close(self.open_files.pop(file))  # After a network outage, the file must be reopened.
             raise
 
     def read(self, row: int) -> bytes:
-        file, offset, size = self.places[row].tolist()
+        file, offset, size = self.locations[row].tolist()
         try:
-            record = self.patience.retry(lambda: self._read_bytes(file, offset, size), self.files[file])
+            record = self.retrier.retry(lambda: self._read_bytes(file, offset, size), self.files[file])
             if self.is_deflated is not None and self.is_deflated[row]:
                 record = zlib.decompress(record, -zlib.MAX_WBITS)
-            is_whole = self.checksums is None or self.checksums[row] < 0 or zlib.crc32(record) == self.checksums[row]
+            is_intact = self.checksums is None or self.checksums[row] < 0 or zlib.crc32(record) == self.checksums[row]
         except OSError as error:
             raise UnreadableImageError(f"{self.files[file]}: {error.strerror}") from error
         except zlib.error:
-            is_whole = False
-        if not is_whole:
+            is_intact = False
+        if not is_intact:
             raise UnreadableImageError(f"its record in {self.files[file].name} is damaged")
         return record
-
-
-# Read a pack: a few large files of records that are read at random. docs/data.md describes the format.
-
-
-FORMAT_VERSION = 2
-MANIFEST, SHARD_SUFFIX = "pack.json", ".shard"
-REMEDY = "Copy the pack again, or make it anew with python -m imtrain.pack."
 
 
 def is_pack(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or any(folder.glob(f"*-00000{SHARD_SUFFIX}"))
 
 
-def manifest_checksum(manifest: dict[str, Any]) -> int:
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != "checksum"}).encode())
 
 
-def _read_index(file: Path, about: dict[str, Any], shard_sizes: list[int]) -> dict[str, np.ndarray]:
+def _migrate_format_1(folder: Path, manifest: dict[str, Any]) -> None:
+    """Add what a manifest of format 1 lacks. Its tiled training images were scaled from 16 bits, if they had 16."""
+    for info in manifest["splits"].values():
+        info |= {"index_checksum": None, "declares_classes": False}
+    if "train" in manifest["splits"]:
+        with open(folder / manifest["splits"]["train"]["shards"][0], "rb") as shard:
+            manifest["has_16_bit_scale"] = shard.read(len(TILED_MAGIC)) == TILED_MAGIC
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version = manifest["format_version"]
+        # The checksum comes first, so that a damaged version number is reported as damage.
+        if ("checksum" in manifest or version == FORMAT_VERSION) and manifest["checksum"] != _manifest_checksum(
+            manifest
+        ):
+            raise ValueError(f"the checksum of {MANIFEST} is wrong")
+        if version > FORMAT_VERSION:
+            raise UserError(f"the pack {folder} has the newer format {version}. Update imtrain.")
+        for name, info in manifest["splits"].items():
+            for file in [f"{name}.index", *info["shards"]]:
+                size, expected = (folder / file).stat().st_size, manifest["sizes"][file]
+                if size != expected:
+                    raise UserError(f"{folder / file} is truncated or changed: {size} bytes, not {expected}. {REMEDY}")
+        if version < FORMAT_VERSION:
+            _migrate_format_1(folder, manifest)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"the pack {folder} is incomplete or damaged ({error}). {REMEDY}") from error
+    return manifest
+
+
+def _read_index(file: Path, info: dict[str, Any], shard_sizes: list[int]) -> dict[str, np.ndarray]:
     try:
         content = Retrier().retry(file.read_bytes, file)
-        if "index_checksum" in about and zlib.crc32(content) != about["index_checksum"]:
+        if info["index_checksum"] not in (None, zlib.crc32(content)):
             raise ValueError("its checksum is wrong")
         arrays = safetensors.numpy.load(content)
-        # Format 1 has no checksums, but a number that is out of bounds must not end in a traceback there either.
+        # Without a checksum, a damaged number would otherwise cause a traceback later.
         shards, offsets, sizes = arrays["records"].T
         lowest = min(arrays["records"].min(), arrays["labels"].min() + (arrays["labels"].ndim == 2))
-        is_outside = (offsets + sizes > np.take(shard_sizes, shards)).any() or lowest < 0
-        are_names_whole = np.array_equal(np.flatnonzero(arrays["text"] == 0), arrays["ends"])
-        if is_outside or arrays["labels"].max() >= len(about["classes"]) or not are_names_whole:
+        is_out_of_range = (offsets + sizes > np.take(shard_sizes, shards)).any() or lowest < 0
+        are_names_intact = np.array_equal(np.flatnonzero(arrays["text"] == 0), arrays["ends"])
+        if is_out_of_range or arrays["labels"].max() >= len(info["classes"]) or not are_names_intact:
             raise ValueError("it points outside the pack")
     except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
         raise UserError(f"{file} is damaged ({first_line(error)}). {REMEDY}") from error
@@ -110,89 +145,53 @@ def _read_index(file: Path, about: dict[str, Any], shard_sizes: list[int]) -> di
 
 
 def _read_split(folder: Path, name: str, manifest: dict[str, Any]) -> Split:
-    about, index = manifest["splits"][name], folder / f"{name}.index"
-    arrays = _read_index(index, about, [manifest["sizes"][shard] for shard in about["shards"]])
-    records = Records([folder / shard for shard in about["shards"]], arrays["records"], arrays.get("checksums"))
+    info, index = manifest["splits"][name], folder / f"{name}.index"
+    arrays = _read_index(index, info, [manifest["sizes"][shard] for shard in info["shards"]])
+    records = Records([folder / shard for shard in info["shards"]], arrays["records"], arrays.get("checksums"))
     return dataclasses.replace(
-        split_from_arrays(folder / name, arrays, about["classes"]),
+        split_from_arrays(folder / name, arrays, info["classes"]),
         read_row=records.read,
-        # Those of the original files, so that weights know an image again in the folder and in any pack of it.
+        # The digests are those of the original files, so a checkpoint recognises an image in the folder and the pack.
         contents=Contents(arrays["digests"], arrays["extents"]) if "digests" in arrays else None,
-        declares_classes=about.get("declares_classes", False),
+        declares_classes=info["declares_classes"],
         kind="pack",
-        version=str(index.stat().st_ctime_ns),
+        version=str(file_stamp(index, index.stat())),
     )
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        is_checked = "checksum" in manifest or manifest["format_version"] == 2
-        if is_checked and manifest["checksum"] != manifest_checksum(manifest):
-            raise ValueError(f"the checksum of {MANIFEST} is wrong")
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(f"the pack {folder} has the newer format {manifest['format_version']}. Update imtrain.")
-        for name, about in manifest["splits"].items():
-            for file in [f"{name}.index", *about["shards"]]:
-                found, size = (folder / file).stat().st_size, manifest["sizes"][file]
-                if found != size:
-                    raise UserError(f"{folder / file} is cut off or changed: {found} bytes, not {size}. {REMEDY}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"the pack {folder} is incomplete or damaged ({error}). {REMEDY}") from error
-    return manifest
-
-
-def read_pack(folder: Path) -> tuple[dict[str, Callable[[], Split]], bool]:
-    """A reader for each of the pack's splits, and whether some images in it have the 16-bit scale of format 1."""
+def read_pack(folder: Path) -> tuple[dict[str, Reader], bool]:
+    """Return a reader for each of the pack's splits, and the value of `Source.has_16_bit_scale`."""
     manifest = _read_manifest(folder)
-    readers: dict[str, Callable[[], Split]] = {n: partial(_read_split, folder, n, manifest) for n in manifest["splits"]}
-    if manifest["format_version"] > 1 or "train" not in readers:
-        return readers, False
-    with open(folder / manifest["splits"]["train"]["shards"][0], "rb") as shard:
-        return readers, shard.read(len(TILED_MAGIC)) == TILED_MAGIC
+    readers: dict[str, Reader] = {name: partial(_read_split, folder, name, manifest) for name in manifest["splits"]}
+    return readers, manifest.get("has_16_bit_scale", False)
 
 
-# Write a pack.
-
-
-SHARD_BYTES = 4 * 2**30
-KEPT_AS_IS_SIDE = 128  # Smaller images would lose detail and gain no speed.
-
-Record = bytes | UnreadableImageError
-
-
-@dataclasses.dataclass(frozen=True)
-class Coding:
-    """How training images are coded again."""
-
-    max_side: int
-    quality: int
-
-    def record(self, split: Split, index: int, keep_as_is: bool) -> Record:
-        try:
-            data = split.read(index)
-            picture = open_image(data)
-            longest = max(picture.height, picture.width)
-            if not isinstance(data, bytes):
-                raise UserError(f"the source of {split.root} gives decoded images. A pack needs their files' bytes.")
-            if isinstance(picture, DeepPicture):  # Kept whole, as its range is for each run to choose.
-                picture.values()
-                return data
-            pixels = picture.region(whole(picture), strongest_shrink(longest, self.max_side))
-        except UnreadableImageError as error:
-            return error
-        if keep_as_is or longest <= min(self.max_side, KEPT_AS_IS_SIDE):
+def _encode_record(split: Split, keep_original: np.ndarray, max_side: int, quality: int, index: int) -> Record:
+    """Shrink and re-encode one image. Images that are stored unchanged are decoded too, to find unreadable ones."""
+    try:
+        data = split.read(index)
+        picture = open_image(data)
+        longest = max(picture.height, picture.width)
+        if not isinstance(data, bytes):
+            raise UserError(f"the source of {split.root} returns decoded images, but a pack needs the files' bytes.")
+        if isinstance(picture, DeepPicture):  # It stays unchanged, because each run chooses its own pixel range.
+            picture.values()
             return data
-        scale = min(1, self.max_side / longest)
-        height, width = max(1, round(picture.height * scale)), max(1, round(picture.width * scale))
-        return encode_tiled(resize(pixels, height, width, "bilinear"), self.quality)
+        pixels = picture.region(whole(picture), strongest_shrink(longest, max_side))
+    except UnreadableImageError as error:
+        return error
+    if keep_original[index] or longest <= min(max_side, MAX_UNCHANGED_SIDE):
+        return data
+    scale = min(1, max_side / longest)
+    height, width = max(1, round(picture.height * scale)), max(1, round(picture.width * scale))
+    return encode_tiled(resize(pixels, height, width, "bilinear"), quality)
 
 
 def _write_split(
     folder: Path, name: str, split: Split, records: Iterator[Record], unreadable: UnreadableFiles
 ) -> dict[str, Any]:
-    """An unreadable file gets an empty record, so that training treats it as it would in the folder."""
-    places, checksums = np.zeros((len(split), 3), np.int64), np.zeros(len(split), np.uint32)
+    """Write a split's shards and index, and return its entry for the manifest."""
+    locations, checksums = np.zeros((len(split), 3), np.int64), np.zeros(len(split), np.uint32)
     shards: list[str] = []
     numbered = enumerate(tqdm(records, desc=name, total=len(split), unit=" images", mininterval=1))
     row = -1
@@ -203,15 +202,17 @@ def _write_split(
                 if isinstance(record, UnreadableImageError):
                     unreadable.note(name, np.array([row]), {row: str(record)})
                     unreadable.share()
-                    record = b""
-                places[row] = len(shards) - 1, shard.tell(), len(record)
+                    record = b""  # Training then treats it as unreadable, as it would in the folder.
+                locations[row] = len(shards) - 1, shard.tell(), len(record)
                 checksums[row] = zlib.crc32(record)
                 shard.write(record)
                 if shard.tell() >= SHARD_BYTES:
                     break
     assert split.contents is not None
-    arrays = index_arrays(split.names, split.labels, split.stored_groups) | split.contents._asdict()
-    content = safetensors.numpy.save(arrays | {"records": places, "checksums": checksums})
+    arrays = {"text": split.names.text, "ends": split.names.ends, "labels": split.labels, **split.contents._asdict()}
+    if split.stored_groups is not None:
+        arrays["groups"] = split.stored_groups
+    content = safetensors.numpy.save(arrays | {"records": locations, "checksums": checksums})
     with atomic_write(folder / f"{name}.index") as index:
         index.write(content)
     return {
@@ -222,22 +223,25 @@ def _write_split(
     }
 
 
-def _records(split: Split, keep_as_is: np.ndarray, coding: Coding) -> Iterator[Record]:
-    return map_in_workers(lambda index: coding.record(split, index, keep_as_is[index]), len(split))
-
-
-def write_pack(out: Path, splits: dict[str, Split], coding: Coding, val_fraction: float) -> int:
-    """Returns the pack's size in bytes. The images that will be scored are stored as they are."""
+def write_pack(out: Path, splits: dict[str, Split], max_side: int, quality: int, val_fraction: float) -> int:
+    """Write a pack and return its size in bytes. Images that will be evaluated are stored unchanged."""
     splits = {name: with_contents(split) for name, split in splits.items()}
     unreadable = UnreadableFiles(splits, ProcessGroup())
     with new_folder(out) as folder:
         written = {}
         for name, split in splits.items():
-            is_scored = np.full(len(split), name != "train")
+            is_evaluated = np.full(len(split), name != "train")
             if "val" not in splits:
-                is_scored = draw_parts(split, None, val_fraction, DataHistory()).parts == 0
-            written[name] = _write_split(folder, name, split, _records(split, is_scored, coding), unreadable)
+                is_evaluated = draw_parts(split, None, val_fraction, DataHistory()).parts == 0
+            records = map_in_workers(partial(_encode_record, split, is_evaluated, max_side, quality), len(split))
+            written[name] = _write_split(folder, name, split, records, unreadable)
         sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("[!.]*"))}
-        manifest = {"format_version": FORMAT_VERSION, **dataclasses.asdict(coding), "sizes": sizes, "splits": written}
-        write_text(folder / MANIFEST, json.dumps(manifest | {"checksum": manifest_checksum(manifest)}, indent=1))
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "max_side": max_side,
+            "quality": quality,
+            "sizes": sizes,
+            "splits": written,
+        }
+        write_text(folder / MANIFEST, json.dumps(manifest | {"checksum": _manifest_checksum(manifest)}, indent=1))
     return sum(sizes.values())

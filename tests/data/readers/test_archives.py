@@ -1,4 +1,4 @@
-"""Zips, tars, and the shards that `webdataset` and `datasets` write, against the folders that they were made from."""
+"""Zips, tars, and the shards that `webdataset` and `datasets` write, compared with the folders they were made from."""
 
 import os
 import shutil
@@ -116,21 +116,21 @@ def test_a_parquet_set_keeps_its_own_order_of_classes_and_is_converted_once(data
     assert load("--data_dir", write_parquet(data, archive)).classes == COLOURS and len(list(cache.glob("*.shard"))) == 5
 
 
-def test_a_conversion_that_would_not_fit_is_refused_at_once(base, data, tmp_path, out):
+def test_a_conversion_that_would_not_fit_fails_at_once(base, data, tmp_path, out):
     with open(shutil.make_archive(tmp_path / "set", "gztar", data), "r+b") as file:
-        file.truncate(2 * shutil.disk_usage(os.environ["IMTRAIN_CACHE"]).free)  # A hole, which takes no room.
+        file.truncate(2 * shutil.disk_usage(os.environ["IMTRAIN_CACHE"]).free)  # A sparse file, which takes no space.
     assert "Set IMTRAIN_CACHE" in refusal(out, *base, "--data_dir", file.name)
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "tgz", "webdataset", "parquet"])
-def test_an_archive_that_is_cut_off_is_refused_by_name(data, tmp_path, kind):
+def test_an_archive_that_is_truncated_is_named_in_the_error(data, tmp_path, kind):
     archive = Path(WRITERS[kind](data, tmp_path / "set"))
     file = archive if archive.is_file() else sorted(archive.rglob("*train*"))[1]
     whole = file.read_bytes()
     ends = [tarfile.open(file).getmembers()[4].offset] if file.suffix == ".tar" else []
     for end in len(whole) // 2, *ends:
         file.write_bytes(whole[:end])
-        with pytest.raises(UserError, match=f"{file.name} is cut off"):
+        with pytest.raises(UserError, match=f"{file.name} is truncated"):
             load("--data_dir", archive)
 
 
@@ -143,18 +143,18 @@ def test_a_zip_follows_the_rules_of_folders_and_notices_damage(data, tmp_path):
         load("--data_dir", archive)
     table = put_text(tmp_path / "t.csv", *(f"{f.parent.name}_{f.stem},{f.parent.name}" for f in files(data, "train")))
     found = load("--data_dir", archive, "--train_list", table, "--exclude", "*_0.jpg")
-    assert len(found.train) + len(found.val) == 42 and "3 images in café/, as --exclude" in found.notes[1]
+    assert len(found.train) + len(found.val) == 42 and "3 images in café/, because --exclude" in found.notes[1]
     content = archive.read_bytes()
     archive.write_bytes(content.replace(found.val.read(0), found.val.read(0)[::-1]))
     with pytest.raises(UnreadableImageError, match="damaged"):
         found.val.read(0)
 
 
-def test_shards_can_be_packed_scored_and_named_one_by_one(base, data, trained, tmp_path):
+def test_shards_can_be_packed_evaluated_and_selected_individually(base, data, trained, tmp_path):
     shards, names = write_webdataset(data, tmp_path / "set"), put_text(tmp_path / "names", *COLOURS)
     tool("pack", shards, tmp_path / "pack", "--classes", names)
-    scoring = [*base, "--evaluate_only", "--load_parameters_from", trained.folder / "latest.pth", "--data_dir"]
+    evaluate = [*base, "--evaluate_only", "--load_parameters_from", trained.folder / "latest.pth", "--data_dir"]
     for number, flags in enumerate([[tmp_path / "pack"], [shards, "--classes", names]]):
-        assert train(tmp_path / str(number), *scoring, *flags).result["loss"] == trained.result["loss"]
+        assert train(tmp_path / str(number), *evaluate, *flags).result["loss"] == trained.result["loss"]
     found = load("--data_dir", shards, "--test_dir", "set-train-002.tar")
     assert list(map(len, found.splits.values())) == [40, 21, 5]

@@ -17,12 +17,11 @@ from PIL import Image
 
 from imtrain.data.decode import whole
 from imtrain.data.readers import folders, index
-from imtrain.data.readers import folders as trees
 from imtrain.data.readers.folders import Tree
 from imtrain.system.errors import UserError
 
 
-def score(folder, run, data, *args):
+def evaluate(folder, run, data, *args):
     return train(
         folder,
         "--evaluate_only",
@@ -41,7 +40,7 @@ def copy(data, tmp_path):
     return shutil.copytree(data, tmp_path / "data")
 
 
-def test_a_messy_copy_gives_the_clean_copys_weights_and_score(base, data, copy, tmp_path):
+def test_a_messy_copy_gives_the_clean_copys_weights_and_metrics(base, data, copy, tmp_path):
     for split in copy / "train", copy / "val":
         for stray in ".ipynb_checkpoints/a.jpg", "__MACOSX/red/._0.jpg", "red/._0.jpg", "red/Thumbs.db", "notes.txt":
             (split / stray).parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +66,7 @@ def test_a_class_missing_from_validation_shifts_no_other(trained, copy, out):
     shutil.rmtree(copy / "val/blue")
     assert set(load("--data_dir", copy).val.labels) == {1, 2}
     shutil.rmtree(copy / "train")
-    result = score(out, trained, copy).result
+    result = evaluate(out, trained, copy).result
     assert result["count"] == 14 and result["top1"] > 90
 
 
@@ -102,11 +101,11 @@ def test_hold_outs_and_folds_depend_only_on_contents(tmp_path):
     assert all(fold.counts().tolist() == [6, 2] for fold in folds)
 
 
-def test_a_run_with_a_hold_out_is_scored_on_it_again_after_its_data_has_moved(base, data, tmp_path):
+def test_a_run_with_a_hold_out_is_evaluated_on_it_again_after_its_data_has_moved(base, data, tmp_path):
     run = train(tmp_path / "run", *base, "--data_dir", data / "train", "--val_fraction", 0.4)
-    moved = score(tmp_path / "moved", run, shutil.copytree(data / "train", tmp_path / "copy")).result
+    moved = evaluate(tmp_path / "moved", run, shutil.copytree(data / "train", tmp_path / "copy")).result
     assert (moved["count"], moved["loss"]) == (18, run.result["loss"])
-    assert score(tmp_path / "other", run, data / "val").result["count"] == 21
+    assert evaluate(tmp_path / "other", run, data / "val").result["count"] == 21
 
 
 def test_lists_train_the_model_of_the_folders(base, data, tmp_path):
@@ -136,7 +135,7 @@ def test_kaggles_imagenet_maps_to_the_standard_indices(tmp_path):
 def test_cifar_files(tmp_path, monkeypatch, name, files):
     monkeypatch.setattr(
         "torchvision.datasets.cifar.check_integrity", lambda *_: True
-    )  # Only the real ones have the sums.
+    )  # Only the real ones have the right checksums.
     pixels = np.random.default_rng(0).integers(256, size=(2, 3072), dtype=np.uint8)
     content = {"data": pixels, "labels": [1, 0], "label_names": ["a", "b"], "fine_label_names": ["a", "b"]}
     (tmp_path / files).mkdir()
@@ -173,7 +172,7 @@ def test_the_index_is_kept_outside_the_data_and_follows_changes(copy, monkeypatc
         wanted = {str(file.relative_to(root)): file.relative_to(root).parts[0] for file in root.rglob("*.jpg")}
         assert contents(folders.class_folders(Tree(root), root)) == wanted
         with monkeypatch.context() as patch:
-            patch.setattr(trees, "walk_images", None)  # A second scan would fail.
+            patch.setattr(folders, "walk_images", None)  # A second scan would fail.
             assert contents(folders.class_folders(Tree(root), root)) == wanted
     assert sorted(copy.rglob("*")) == before
 
@@ -223,17 +222,18 @@ def packed(tmp_path_factory):
     return root
 
 
-def test_a_pack_shrinks_training_images_and_keeps_the_scores(packed, trained, tmp_path):
+def test_a_pack_shrinks_training_images_and_keeps_the_metrics(packed, trained, tmp_path):
     source, pack = load("--data_dir", packed / "data"), load("--data_dir", packed / "pack")
     assert contents(pack.train) == contents(source.train)
     wanted = np.asarray(Image.open(source.train.path(20)).resize((150, 100)), int)
     assert np.abs(pack.train.open(20).region(whole(pack.train.open(20)))[..., :3] - wanted).mean() < 3
     assert (
-        score(tmp_path / "a", trained, packed / "pack").result == score(tmp_path / "b", trained, packed / "data").result
+        evaluate(tmp_path / "a", trained, packed / "pack").result
+        == evaluate(tmp_path / "b", trained, packed / "data").result
     )
 
 
-def test_a_pack_without_a_split_keeps_the_hold_out_as_it_is(packed, tmp_path):
+def test_a_pack_without_a_split_keeps_the_hold_out_unchanged(packed, tmp_path):
     tool("pack", packed / "data/train", tmp_path / "pack", "--max_side", 150)
     source, pack = load("--data_dir", packed / "data/train").val, load("--data_dir", tmp_path / "pack").val
     assert [pack.open(n).data for n in range(6)] == [source.open(n).data for n in range(len(source))]
@@ -246,12 +246,12 @@ def test_ranks_train_from_a_pack(packed, base, tmp_path, launcher):
     assert difference(launch(launcher, 2, tmp_path / "two", *flags).weights, alone.weights) < 1e-4
 
 
-def test_a_pack_that_is_not_whole_is_refused(packed, base, tmp_path, out):
+def test_a_pack_that_is_incomplete_is_rejected(packed, base, tmp_path, out):
     pack = shutil.copytree(packed / "pack", tmp_path / "pack")
     assert "exists" in refusal(None, packed / "data", pack, module="imtrain.pack")
     manifest = json.loads((pack / "pack.json").read_text())
     os.truncate(pack / "train-00000.shard", 1000)
-    assert "train-00000.shard is cut off" in refusal(out, *base, "--data_dir", pack)
+    assert "train-00000.shard is truncated" in refusal(out, *base, "--data_dir", pack)
     (pack / "pack.json").write_text(json.dumps({"format_version": 99, "splits": manifest["splits"]}))
     assert "newer" in refusal(out, *base, "--data_dir", pack)
     (pack / "pack.json").unlink()

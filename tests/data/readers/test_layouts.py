@@ -1,4 +1,4 @@
-"""Folders as data sets are published: every image is used or accounted for, and two readings are refused."""
+"""Folders as data sets are published: every image is used or reported, and ambiguous layouts are rejected."""
 
 import pytest
 import torch
@@ -46,7 +46,7 @@ def sizes(found):
         ),
     ],
 )
-def test_layouts_with_one_reading(tmp_path, files, wanted, unused):
+def test_unambiguous_layouts(tmp_path, files, wanted, unused):
     put_images(tmp_path, *files)
     found = load("--data_dir", tmp_path)
     assert found.classes == ["boot", "coat"] and sizes(found) == wanted
@@ -54,7 +54,7 @@ def test_layouts_with_one_reading(tmp_path, files, wanted, unused):
 
 
 @pytest.mark.parametrize("names", [("bullet_train", "steam_train"), ("bus", "test tube", "train"), ("mask", "no_mask")])
-def test_classes_may_sound_like_splits(tmp_path, names):
+def test_classes_may_be_named_like_splits(tmp_path, names):
     put_images(tmp_path, *classes("", names=names))
     assert load("--data_dir", tmp_path).classes == list(names)
 
@@ -93,7 +93,7 @@ def test_classes_may_sound_like_splits(tmp_path, names):
         ),
     ],
 )
-def test_two_readings_are_refused_and_the_named_flag_settles_it(tmp_path, files, table, remedy, wanted):
+def test_ambiguous_layouts_are_rejected_until_the_suggested_flag_is_passed(tmp_path, files, table, remedy, wanted):
     put_images(tmp_path, *files)
     if table:
         put_text(tmp_path / table[0], *table[1:])
@@ -103,7 +103,7 @@ def test_two_readings_are_refused_and_the_named_flag_settles_it(tmp_path, files,
     assert found.classes == ["boot", "coat"] and sizes(found) == wanted
 
 
-def test_tables_that_change_nothing_are_passed_over(tmp_path):
+def test_tables_that_change_nothing_are_ignored(tmp_path):
     put_images(tmp_path, *classes("a"), *classes("b/train"), *loose("b/test"))
     put_text(tmp_path / "a/labels.csv", *(f"{name[2:]},{name[2:6].upper()}" for name in classes("a")))
     put_text(tmp_path / "a/README.txt", "Shoes and coats.", "See boot/0.png for one.", "Free to use.")
@@ -120,11 +120,11 @@ def test_each_splits_own_metadata_labels_it(tmp_path):
     assert sizes(found) == [4, 2] and contents(found.val) == {"x0.png": "b", "x1.png": "a"}
 
 
-def test_splits_can_lie_anywhere_and_flags_that_do_nothing_are_refused(tmp_path):
+def test_splits_can_be_anywhere_and_flags_without_effect_are_rejected(tmp_path):
     put_images(tmp_path, *classes("here/x"), *classes("there", 1))
     (tmp_path / "here/x/hat").symlink_to("nowhere")
     assert sizes(load("--train_dir", tmp_path / "here/x", "--val_dir", tmp_path / "there")) == [8, 2]
-    assert "hat, a link to nothing" in load("--data_dir", tmp_path / "here").notes[0]
+    assert "hat, a broken link" in load("--data_dir", tmp_path / "here").notes[0]
     for flags, message in ("--exclude hats", "matches no image"), ("--label_column 2", "needs a table"):
         with pytest.raises(UserError, match=message):
             load("--data_dir", tmp_path / "here", *flags.split())
@@ -151,7 +151,9 @@ def test_padded_numbers_are_one_class_and_a_file_can_name_and_order_them(tmp_pat
 
 
 @pytest.mark.parametrize("names", [("1", "10", "2"), ("type1", "type10", "type2"), ("Red", "blue", "green")])
-def test_bare_weights_need_classes_where_tools_order_folders_differently(data, trained, tmp_path, names):
+def test_weights_without_class_names_need_classes_where_libraries_order_folders_differently(
+    data, trained, tmp_path, names
+):
     for colour, name in zip(("blue", "green", "red"), names, strict=True):  # In torchvision's order.
         (tmp_path / "d").mkdir(exist_ok=True)
         (tmp_path / "d" / name).symlink_to(data / "val" / colour)

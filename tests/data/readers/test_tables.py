@@ -1,4 +1,4 @@
-"""Tables as people and tools write them: which column is what, which file a cell means, and what a label says."""
+"""Tables as people and tools write them: choosing columns, resolving paths and parsing labels."""
 
 import json
 import random
@@ -10,7 +10,7 @@ from helpers import contents, load, put_images, put_text, read_list
 
 from imtrain.system.errors import UserError
 
-KINDS = ["boot", "coat", "shirt"]
+CLASSES = ["boot", "coat", "shirt"]
 
 
 @pytest.fixture
@@ -56,15 +56,15 @@ def test_lists_as_people_save_them(copy, text, encoding):
         ("red/0.jpg,a\nred/0.jpg,b\n", "line 2.*both"),
         ("red/0.jpg,a,b\n", "2 .*3 .*--label_column"),
         ("red/0.jpg,cat\nred/1.jpg,Cat\n", "both 'Cat' and 'cat'"),
-        ("red/0.jpg;1\nred/1.jpg;1.000\n", "line 2.*two ways"),
-        ("red/0.jpg,#REF!\n", "no label"),
+        ("red/0.jpg;1\nred/1.jpg;1.000\n", "line 2.*ambiguous"),
+        ("red/0.jpg,#REF!\n", "line 1.*#REF!"),
         ("0.jpg,a\n", "blue/0.jpg or green/0.jpg.*--train_dir"),
         ("pink/0.jpg,a\n", "--data_dir"),
-        ("red/0.jpg,a\nTotal,1\n", "line 2.*no image"),
+        ("red/0.jpg,a\nTotal,1\n", "line 2.*Total"),
         ("red/0.jpg,a\n" + "".join(f"gone{n}.jpg,a\n" for n in range(6)), "6 images.*line 2"),
     ],
 )
-def test_a_list_that_is_wrong_or_ambiguous_is_refused(data, tmp_path, text, message):
+def test_a_list_that_is_wrong_or_ambiguous_is_rejected(data, tmp_path, text, message):
     (tmp_path / "list").write_text(text)
     with pytest.raises(UserError, match=message):
         read_list(tmp_path / "list", data / "train")
@@ -77,10 +77,10 @@ def test_utf_8_is_never_taken_for_another_encoding(data, tmp_path):
 
 @pytest.fixture
 def numbered(tmp_path):
-    """A frame whose ids are the numbers of files, in another order than its index."""
+    """A data frame whose ids are file numbers, in a different order from its index."""
     put_images(tmp_path, *(f"{n}.png" for n in range(12)))
-    frame = pd.DataFrame({"id": range(12), "kind": KINDS * 4}).sort_values("kind").reset_index(drop=True)
-    return frame, {f"{n}.png": KINDS[n % 3] for n in range(12)}
+    frame = pd.DataFrame({"id": range(12), "kind": CLASSES * 4}).sort_values("kind").reset_index(drop=True)
+    return frame, {f"{n}.png": CLASSES[n % 3] for n in range(12)}
 
 
 @pytest.mark.parametrize(
@@ -108,6 +108,21 @@ def test_what_pandas_writes(numbered, tmp_path, name, write):
     assert contents(read_list(tmp_path / name, tmp_path)) == wanted
 
 
+def test_the_header_decides_between_two_possible_separators(numbered, tmp_path):
+    rows = [f"{n};{n % 3},0" for n in range(12)]
+    with pytest.raises(UserError, match="',' or by ';'"):
+        read_list(put_text(tmp_path / "t.csv", *rows), tmp_path)
+    split = read_list(put_text(tmp_path / "t.csv", "Labels, 2nd try", "", "id;label", *rows), tmp_path)
+    assert contents(split) == {f"{n}.png": str(n % 3) for n in range(12)}
+
+
+def test_two_columns_of_numbers_that_both_match_files_need_a_flag(numbered, tmp_path):
+    file = put_text(tmp_path / "t.csv", *(f"{n},{n % 3}" for n in range(12)))
+    with pytest.raises(UserError, match="--image_column"):
+        read_list(file, tmp_path)
+    assert contents(read_list(file, tmp_path, image_column="1")) == {f"{n}.png": str(n % 3) for n in range(12)}
+
+
 def test_any_order_of_columns_and_any_separator(numbered, tmp_path):
     rng, (frame, wanted) = random.Random(0), numbered
     frame = frame.rename(columns={"id": "image_id", "kind": "label"}).assign(age=range(11, -1, -1), ward=[0, 1] * 6)
@@ -125,13 +140,18 @@ def test_any_order_of_columns_and_any_separator(numbered, tmp_path):
         ("", "{n}.png,{m}.png,{kind}", "--image_column", {"image_column": "1", "label_column": ["3"]}),
         ("image,dx,age", "{n},{kind},{m}", "--label_column", {"label_column": ["DX"]}),
         ("image,class,category", "{n},{kind},{odd}", "--label_column", {"label_column": ["class"]}),
+        ("image,class_name,class_id", "{n},{kind},{label}", "--label_column", {"label_column": ["class_name"]}),
         ("", "{n}.png {kind} {odd}", "--label_column", {"label_column": ["2"]}),
         ("", "{n}.png {kind} w{odd}", "--label_column", {"label_column": ["2"]}),
     ],
 )
-def test_two_readings_are_refused_and_the_named_flag_settles_it(numbered, tmp_path, header, row, flag, flags):
+def test_ambiguous_columns_are_rejected_until_the_suggested_flag_is_passed(
+    numbered, tmp_path, header, row, flag, flags
+):
     file = put_text(
-        tmp_path / "t", header, *(row.format(n=n, m=11 - n, odd=n % 2, kind=KINDS[n % 3]) for n in range(12))
+        tmp_path / "t",
+        header,
+        *(row.format(n=n, m=11 - n, odd=n % 2, label=n % 3, kind=CLASSES[n % 3]) for n in range(12)),
     )
     with pytest.raises(UserError, match=flag):
         read_list(file, tmp_path)
@@ -153,15 +173,15 @@ def test_two_readings_are_refused_and_the_named_flag_settles_it(numbered, tmp_pa
 )
 def test_a_column_of_splits_is_followed(numbered, tmp_path, header, words, flags, sizes):
     file = put_text(
-        tmp_path / "all.csv", f"id,kind,{header}", *(f"{n},{KINDS[n % 3]},{words[n // 3]}" for n in range(12))
+        tmp_path / "all.csv", f"id,kind,{header}", *(f"{n},{CLASSES[n % 3]},{words[n // 3]}" for n in range(12))
     )
     found = load("--data_dir", tmp_path, "--train_list", file, *flags)
     assert list(map(len, found.splits.values())) == sizes and not found.is_drawn
     assert sorted(contents(found.test or found.val)) == ["10.png", "11.png", "9.png"]
 
 
-def test_test_rows_without_labels_are_accounted_for_and_odd_splits_refused(numbered, tmp_path):
-    rows = [f"{n},{KINDS[n % 3]},train" for n in range(9)] + [f"{n},,test" for n in range(9, 12)]
+def test_test_rows_without_labels_are_reported_and_invalid_splits_rejected(numbered, tmp_path):
+    rows = [f"{n},{CLASSES[n % 3]},train" for n in range(9)] + [f"{n},,test" for n in range(9, 12)]
     found = load("--data_dir", tmp_path, "--train_list", put_text(tmp_path / "t.csv", "id,label,split", *rows))
     assert found.is_drawn and "Not used: 3 images in the data folder itself" in found.notes[1]
     with pytest.raises(UserError, match="line 2: '2' in the column split"):
@@ -174,7 +194,7 @@ NAMES = [
     ["red shirt", "blue shirt", "red shoe", "blue shoe"],
     ["tench, Tinca tinca", "goldfish, Carassius auratus", "Boeing 707", "T-shirt/top"],
 ]
-TAGS = [
+MULTI_LABEL_CELLS = [
     ["torn", "faded", "torn faded", "stained"],
     ["bag coat", "coat shirt", "bag shirt", "bag coat"],
     ["16 0", "7 1", "5", "3"],
@@ -194,11 +214,11 @@ def test_names_of_several_words_stay_one_class(tmp_path, names):
     assert read_list(*labelled(tmp_path, names)).classes == sorted(names)
 
 
-@pytest.mark.parametrize("cells", TAGS)
-def test_several_tags_are_never_one_class_unasked(tmp_path, cells):
+@pytest.mark.parametrize("cells", MULTI_LABEL_CELLS)
+def test_cells_with_multiple_labels_need_a_flag(tmp_path, cells):
     with pytest.raises(UserError, match="--multi_label.*--no_multi_label"):
         read_list(*labelled(tmp_path, cells))
-    assert len(read_list(*labelled(tmp_path, cells), given=("multi_label",)).classes) == len(set(cells))
+    assert len(read_list(*labelled(tmp_path, cells), multi_label=False).classes) == len(set(cells))
 
 
 @pytest.mark.parametrize(
@@ -214,7 +234,7 @@ def test_several_tags_are_never_one_class_unasked(tmp_path, cells):
         (["[0.0, 1.0, 0.0]", "[1, 0, 1]"], ["1", "0|2"]),
     ],
 )
-def test_tags_in_a_cell(tmp_path, cells, wanted):
+def test_multiple_labels_in_a_cell(tmp_path, cells, wanted):
     assert read_list(*labelled(tmp_path, cells), multi_label=True).label_texts() == wanted
 
 
@@ -226,10 +246,10 @@ def test_tags_in_a_cell(tmp_path, cells, wanted):
         ("t.csv", ["image,a,b,c,train", "p0,1,1,0,0", "p1,0,0,0,0", "p2,0,1,1,0"]),
         ("t.txt", ["p0.png a b", "p1.png", "p2.png c b"]),
         ("t.csv", ["image,tag", "p0,a", "p2,c", "p0,b", "p1,", "p2,b"]),
-        ("t.jsonl", [json.dumps({"file": f"p{n}", "tags": list(tags)}) for n, tags in enumerate(["ab", "", "cb"])]),
+        ("t.jsonl", [json.dumps({"file": f"p{n}", "tags": list(names)}) for n, names in enumerate(["ab", "", "cb"])]),
     ],
 )
-def test_other_ways_to_give_several_labels(tmp_path, name, lines):
+def test_other_multi_label_formats(tmp_path, name, lines):
     put_images(tmp_path, "p0.png", "p1.png", "p2.png")
     assert read_list(put_text(tmp_path / name, *lines), tmp_path, multi_label=True).label_texts() == ["a|b", "", "b|c"]
     with pytest.raises(UserError):
@@ -256,17 +276,17 @@ def test_where_a_path_may_start(tmp_path, table, cell):
     assert split.read(0) == (tmp_path / "all/train/boot/0007.png").read_bytes()
 
 
-def test_a_missing_file_is_not_replaced_by_its_namesake_in_another_split(tmp_path):
+def test_a_missing_file_is_not_replaced_by_a_file_of_the_same_name_in_another_split(tmp_path):
     put_images(tmp_path, "train/0.png", "train/1.png", "test/1.png", "test/2.png")
     split = read_list(put_text(tmp_path / "train.csv", "2,a", "0,a", "1,b"), tmp_path)
     assert contents(split) == {"2": "a", "train/0.png": "a", "train/1.png": "b"}
 
 
-def test_a_list_of_paths_alone_takes_the_folders_for_classes(tmp_path):
+def test_a_list_of_paths_alone_uses_the_folders_as_classes(tmp_path):
     put_images(tmp_path / "images", "apple pie/1.jpg", "apple pie/2.jpg", "waffles/3.jpg")
     split = read_list(put_text(tmp_path / "meta/train.txt", "apple pie/1", "waffles/3"), tmp_path)
     assert contents(split) == {"images/apple pie/1.jpg": "apple pie", "images/waffles/3.jpg": "waffles"}
-    with pytest.raises(UserError, match="no column of labels"):
+    with pytest.raises(UserError, match="no label column"):
         read_list(put_text(tmp_path / "t.txt", "1.jpg", "2.jpg"), tmp_path)
     put_images(tmp_path, "c/church/indoor/4.jpg", "k/kennel/indoor/5.jpg", "a/abbey/6.jpg")
     with pytest.raises(UserError, match="one class or two"):
@@ -284,16 +304,16 @@ def test_a_list_of_paths_alone_takes_the_folders_for_classes(tmp_path):
             ],
             {},
         ),
-        (["image_id class path", *(f"{n} {KINDS[n % 3]} {n}.png" for n in range(12))], {}),
-        ([f"p{n} {n}.png {KINDS[n % 3]} source" for n in range(12)], {"label_column": ["3"]}),
-        ([f"{n + 1} {n}.png {KINDS[n % 3]}" for n in range(12)], {}),
+        (["image_id class path", *(f"{n} {CLASSES[n % 3]} {n}.png" for n in range(12))], {}),
+        ([f"p{n} {n}.png {CLASSES[n % 3]} source" for n in range(12)], {"label_column": ["3"]}),
+        ([f"{n + 1} {n}.png {CLASSES[n % 3]}" for n in range(12)], {}),
     ],
 )
 def test_lists_with_spaces_and_more_than_a_path_and_a_label(numbered, tmp_path, lines, flags):
     assert contents(read_list(put_text(tmp_path / "t.txt", *lines), tmp_path, **flags)) == numbered[1]
 
 
-def test_a_row_for_each_tag_keeps_names_whole_and_asks_about_a_column_of_absences(numbered, tmp_path):
+def test_long_format_keeps_names_intact_and_rejects_a_presence_column(numbered, tmp_path):
     file = put_text(tmp_path / "t.csv", "image,label", "0,golden retriever", "0,tennis ball", "1,cat")
     assert read_list(file, tmp_path, multi_label=True).label_texts() == ["golden retriever|tennis ball", "cat"]
     with pytest.raises(UserError, match="Confidence.*absent"):

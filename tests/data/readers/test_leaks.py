@@ -1,4 +1,4 @@
-"""No score counts an image that the weights have seen. The labels here are random, so only memory can beat chance."""
+"""No metric counts a training image. The labels here are random, so only memorisation can beat chance."""
 
 import shutil
 
@@ -32,10 +32,10 @@ def by_content(run_folder, data):
 
 
 def assert_chance(result, count):
-    assert result["count"] in count and result["top1"] < 55  # Chance is 25, and memory gives 100.
+    assert result["count"] in count and result["top1"] < 55  # Chance is 25, and memorisation gives 100.
 
 
-def score(folder, weights, data, *flags, status=0):
+def evaluate(folder, weights, data, *flags, status=0):
     given = ["--load_parameters_from", weights, "--arch", ARCH, "--data_dir", data, "--input_image_size", 16]
     return train(folder, "--evaluate_only", *given, *flags, status=status)
 
@@ -50,16 +50,16 @@ def fold(noise, out):
     return train(out, *FLAGS, *FOLD, "--data_dir", noise)
 
 
-def test_the_training_split_is_scored_only_when_asked_for_and_then_it_says_so(fold, noise, tmp_path):
-    run = score(tmp_path / "asked", fold.folder / "latest.pth", noise, "--evaluate_train")
+def test_the_training_split_is_evaluated_only_when_asked_for_and_then_it_says_so(fold, noise, tmp_path):
+    run = evaluate(tmp_path / "asked", fold.folder / "latest.pth", noise, "--evaluate_train")
     assert (run.result["top1"], run.result["count"], run.result["split"]) == (100, 120, "train")
     assert "have seen them" in run.output and "have seen" in (run.folder / "report.html").read_text()
     assert_chance(fold.result, [40])
 
 
-@pytest.mark.parametrize("share", [FOLD, ["--val_fraction", 0.25]])
-def test_adding_removing_and_renaming_move_no_other_image(noise, tmp_path, out, share):
-    flags = [*FLAGS, *share, "--data_dir", noise]
+@pytest.mark.parametrize("split_flags", [FOLD, ["--val_fraction", 0.25]])
+def test_adding_removing_and_renaming_move_no_other_image(noise, tmp_path, out, split_flags):
+    flags = [*FLAGS, *split_flags, "--data_dir", noise]
     train(out, *flags)
     first = by_content(out, noise)
     (noise / "a/0_0.png").rename(tmp_path / "away.png")
@@ -74,14 +74,14 @@ def test_adding_removing_and_renaming_move_no_other_image(noise, tmp_path, out, 
 def test_evaluating_renamed_copied_packed_or_exported(fold, noise, tmp_path):
     weights = fold.folder / "latest.pth"
     rename_all(noise)
-    assert score(tmp_path / "renamed", weights, noise).result["loss"] == pytest.approx(fold.result["loss"])
+    assert evaluate(tmp_path / "renamed", weights, noise).result["loss"] == pytest.approx(fold.result["loss"])
     copy = add_noise(shutil.copytree(noise, tmp_path / "copy"), 1, 1)
-    assert_chance(score(tmp_path / "copied", weights, copy).result, [41])
+    assert_chance(evaluate(tmp_path / "copied", weights, copy).result, [41])
     tool("pack", copy, tmp_path / "pack")
-    assert_chance(score(tmp_path / "packed", weights, tmp_path / "pack").result, [41])
+    assert_chance(evaluate(tmp_path / "packed", weights, tmp_path / "pack").result, [41])
     tool("export", weights, tmp_path / "m.safetensors")
-    assert_chance(score(tmp_path / "exported", tmp_path / "m.safetensors", copy).result, [41])
-    assert "no honest score" in score(tmp_path / "other fold", weights, noise, *FOLD[:3], 2, status=1).output
+    assert_chance(evaluate(tmp_path / "exported", tmp_path / "m.safetensors", copy).result, [41])
+    assert "unseen images" in evaluate(tmp_path / "other fold", weights, noise, *FOLD[:3], 2, status=1).output
 
 
 @pytest.mark.parametrize("role", ["--load_parameters_from", "--teacher_load_parameters_from"])
@@ -89,26 +89,26 @@ def test_folds_from_weights_or_a_teacher_that_know_the_folder(fold, noise, tmp_p
     known = [role, fold.folder / "latest.pth", *(["--teacher_arch", ARCH] if "teacher" in role else [])]
     run = train(tmp_path / "folds", *FLAGS, "--data_dir", noise, "--num_cv_folds", 2, *known)
     assert run.result["top1"] < 55 and [each["count"] for each in run.result["folds"]] == [20, 20]
-    # What an ancestor has seen is remembered by weights that never met it.
+    # A checkpoint inherits the training images of the weights that it started from.
     child = train(tmp_path / "child", *FLAGS, "--data_dir", add_noise(tmp_path / "other", 40, 5), *known)
-    assert_chance(score(tmp_path / "scored", child.folder / "latest.pth", noise).result, [40])
+    assert_chance(evaluate(tmp_path / "evaluated", child.folder / "latest.pth", noise).result, [40])
 
 
-def test_where_nothing_honest_is_left_it_refuses(noise, tmp_path, out):
+def test_it_is_an_error_if_no_unseen_images_are_left(noise, tmp_path, out):
     add_noise(tmp_path / "given/val", 20, 1)
     data = shutil.copytree(noise, tmp_path / "given/train").parent
     weights = train(out, *FLAGS, "--data_dir", data).folder / "latest.pth"
-    assert "no honest score" in score(tmp_path / "a", weights, noise, status=1).output
+    assert "unseen images" in evaluate(tmp_path / "a", weights, noise, status=1).output
     folds = [*FLAGS, "--data_dir", noise, "--num_cv_folds", 2, "--load_parameters_from", weights]
-    assert "no honest score" in refusal(tmp_path / "b", *folds)
-    assert score(tmp_path / "c", weights, data / "train").result["split"] == "train"
+    assert "unseen images" in refusal(tmp_path / "b", *folds)
+    assert evaluate(tmp_path / "c", weights, data / "train").result["split"] == "train"
 
 
-@pytest.mark.parametrize("share", [FOLD, ["--val_fraction", 0.25]])
-def test_copies_stay_on_one_side(noise, out, share):
+@pytest.mark.parametrize("split_flags", [FOLD, ["--val_fraction", 0.25]])
+def test_copies_stay_on_one_side(noise, out, split_flags):
     for file in list(noise.glob("*/*")):
         shutil.copy(file, file.with_name(f"copy of {file.name}"))
-    assert_chance(train(out, *FLAGS, *share, "--data_dir", noise).result, [80])
+    assert_chance(train(out, *FLAGS, *split_flags, "--data_dir", noise).result, [80])
 
 
 def test_copies_of_validation_and_test_files_are_left_out_and_other_labels_are_named(tmp_path, out):
@@ -142,9 +142,9 @@ def patients(noise, file, number_of=lambda path: int(path.stem.split("_")[1]) //
     return {str(path.relative_to(noise)): number_of(path) for path in noise.glob("*/*")}
 
 
-@pytest.mark.parametrize(("share", "column"), [(FOLD, "patient_id"), (["--val_fraction", 0.25], 1)])
-def test_groups_stay_on_one_side_also_when_they_grow(noise, tmp_path, out, share, column):
-    flags = [*FLAGS, *share, "--data_dir", noise, "--train_list", tmp_path / "list", "--group_column", column]
+@pytest.mark.parametrize(("split_flags", "column"), [(FOLD, "patient_id"), (["--val_fraction", 0.25], 1)])
+def test_groups_stay_on_one_side_also_when_they_grow(noise, tmp_path, out, split_flags, column):
+    flags = [*FLAGS, *split_flags, "--data_dir", noise, "--train_list", tmp_path / "list", "--group_column", column]
     for epochs in 1, 2:
         group = patients(noise, tmp_path / "list")
         run = train(out, *flags, "--epochs", epochs)
@@ -178,7 +178,7 @@ def test_folds_of_different_experiments_get_no_summary(noise, tmp_path, out):
     assert "different experiments (lr 0.05 -> 0.1)" in refusal(out, *flags, "--job_id", 1, "--lr", 0.1)
     other = ["--data_dir", add_noise(tmp_path / "other", 160, 1)]
     assert "on other images" in refusal(out, *flags, "--job_id", 1, *other)
-    for name, change, message in ("rate", ["--lr", 0.1], "different experiments"), ("data", other, "different images"):
+    for name, change, message in ("lr", ["--lr", 0.1], "different experiments"), ("data", other, "different images"):
         train(tmp_path / f"{name} run", *flags, "--job_id", 1, *change)  # As if the two jobs had run side by side.
         shutil.copytree(out / "fold0", tmp_path / f"{name} run/fold0")
         assert message in refusal(tmp_path / f"{name} run", *flags, "--job_id", 0)
@@ -187,15 +187,15 @@ def test_folds_of_different_experiments_get_no_summary(noise, tmp_path, out):
 
 def test_nothing_overwrites_the_summary_of_folds(noise, out):
     summary = train(out, *FLAGS, "--data_dir", noise, "--num_cv_folds", 2, "--epochs", 1).result
-    run = score(out, out / "fold0/best.pth", noise)
+    run = evaluate(out, out / "fold0/best.pth", noise)
     assert "another kind of run" in refusal(out, *FLAGS, "--data_dir", noise)
     assert run.result == summary and Finished(out / "evaluation", 0, "").result["count"] == 80
 
 
-def test_best_pth_is_scored_again_when_the_validation_set_changes(base, trained, data, tmp_path, out):
+def test_best_pth_is_evaluated_again_when_the_validation_set_changes(base, trained, data, tmp_path, out):
     shutil.copytree(trained.folder, out)
     copy = shutil.copytree(data, tmp_path / "data")
-    for file in list(copy.glob("val/red/*")):  # Now no model can score more than two thirds.
+    for file in list(copy.glob("val/red/*")):  # Now no model can classify more than two thirds.
         file.rename(copy / f"val/blue/was red {file.name}")
     flags = [*base, "--data_dir", copy, "--ema", "--auto_resume"]
     run = train(out, *flags, "--epochs", 5)
@@ -226,7 +226,7 @@ def test_a_stopped_run_of_format_1_resumes_on_its_own_hold_out(tmp_path, out):
     data = shutil.copytree(OLD / "images", tmp_path / "data")
     run = train(out, *OLD_FLAGS, "--data_dir", data, "--resume", OLD / "stopped.pth")
     assert [path for path, side in sides(out).items() if side == "val"] == OLD_HOLD_OUT
-    assert run.result["loss"] == pytest.approx(0.6907677, abs=1e-5)  # That release's unbroken run.
+    assert run.result["loss"] == pytest.approx(0.6907677, abs=1e-5)  # The loss of an uninterrupted run of 0.1.0.
     old = train(tmp_path / "old", "--evaluate_only", "--resume", OLD / "stopped.pth", "--data_dir", data)
     assert list(sides(old.folder)) == OLD_HOLD_OUT
 

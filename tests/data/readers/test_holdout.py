@@ -1,4 +1,4 @@
-"""Seeded property tests of the draw, and the index of contents."""
+"""Seeded property tests of the fold assignment, and tests of the index."""
 
 import dataclasses
 import os
@@ -12,9 +12,8 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from imtrain.data.decode import UnreadableImageError
 from imtrain.data.readers import folders, index
-from imtrain.data.readers import index as contents
 from imtrain.data.readers.folders import Tree
-from imtrain.data.readers.holdout import DataHistory, draw_parts, families
+from imtrain.data.readers.holdout import DataHistory, connected_groups, draw_parts
 from imtrain.data.readers.split import Contents, Split
 
 
@@ -23,7 +22,7 @@ def pool(digests, labels, groups=None):
     return dataclasses.replace(split, contents=Contents(np.asarray(digests), None), stored_groups=groups)
 
 
-def test_distinct_images_are_shared_out_evenly():
+def test_distinct_images_are_stratified_evenly():
     rng = np.random.default_rng(0)
     for _ in range(200):
         count, folds, fraction = rng.integers(6, 200), rng.integers(2, 6), rng.uniform(0.05, 0.9)
@@ -36,7 +35,7 @@ def test_distinct_images_are_shared_out_evenly():
 
 
 @pytest.mark.parametrize("folds", [None, 3])
-def test_families_stay_whole_seen_images_stay_in_training_and_old_images_stay_put(folds):
+def test_groups_stay_together_seen_images_stay_in_training_and_old_images_keep_their_fold(folds):
     rng = np.random.default_rng(0)
     for _ in range(200):
         count = rng.integers(20, 120)
@@ -45,11 +44,11 @@ def test_families_stay_whole_seen_images_stay_in_training_and_old_images_stay_pu
             rng.integers(count, size=count) * rng.integers(2, size=count),
         )
         images, seen = pool(digests, rng.integers(4, size=count), groups), np.unique(digests[: rng.integers(5)])
-        parts = draw_parts(images, folds, 0.3, DataHistory(seen)).parts
+        fold_ids = draw_parts(images, folds, 0.3, DataHistory(seen)).parts
         linked = (digests == digests[:, None]) | ((groups == groups[:, None]) & (groups != 0))
-        assert (parts == parts[:, None])[linked].all() and (parts[np.isin(digests, seen)] == -1).all()
-        family = families(digests, groups)
-        assert np.array_equal(family == family[:, None], np.linalg.matrix_power(linked, count))
+        assert (fold_ids == fold_ids[:, None])[linked].all() and (fold_ids[np.isin(digests, seen)] == -1).all()
+        component = connected_groups(digests, groups)
+        assert np.array_equal(component == component[:, None], np.linalg.matrix_power(linked, count))
 
         is_old = rng.random(count) < 0.7
         old = draw_parts(images.subset(is_old), folds, 0.3, DataHistory())
@@ -66,8 +65,8 @@ def test_groups_of_mixed_classes_give_folds_as_even_as_scikit_learns():
     for fold, (_, held_out) in enumerate(StratifiedGroupKFold(4).split(labels, labels, groups)):
         theirs[held_out] = fold
 
-    def unevenness(parts):
-        return np.histogram2d(labels, parts, (6, 4))[0].std(1).mean()
+    def unevenness(fold_ids):
+        return np.histogram2d(labels, fold_ids, (6, 4))[0].std(1).mean()
 
     assert unevenness(draw_parts(pool(np.arange(3000), labels, groups), 4, 0, DataHistory()).parts) < 1.1 * unevenness(
         theirs
@@ -84,12 +83,12 @@ def folder(tmp_path, monkeypatch):
 
 def indexed(folder):
     time.sleep(0.02)
-    return contents.with_contents(folders.class_folders(Tree(folder), folder))
+    return index.with_contents(folders.class_folders(Tree(folder), folder))
 
 
 def test_a_second_start_reads_no_image_and_a_later_one_only_what_has_changed(folder, monkeypatch):
-    first, read, examine = indexed(folder), [], contents._examine
-    monkeypatch.setattr(contents, "_examine", lambda split, row: read.append(split.name(row)) or examine(split, row))
+    first, read, examine = indexed(folder), [], index._examine_image
+    monkeypatch.setattr(index, "_examine_image", lambda split, row: read.append(split.name(row)) or examine(split, row))
     assert np.array_equal(indexed(folder).digests, first.digests) and read == []
     shutil.copyfile(folder / "red/0.jpg", folder / "blue/0.jpg")  # In place, so no folder changes.
     digests = indexed(folder).digests
@@ -97,7 +96,7 @@ def test_a_second_start_reads_no_image_and_a_later_one_only_what_has_changed(fol
 
 
 def test_a_change_that_the_start_has_missed_is_not_used_and_is_known_at_the_next(folder, monkeypatch):
-    monkeypatch.setattr(contents, "STAMPS_AT_START", 2)
+    monkeypatch.setattr(index, "STAMPS_AT_START", 2)
     before = indexed(folder).digests
     shutil.copyfile(folder / "red/0.jpg", folder / "blue/1.jpg")
     os.utime(folder / "blue/2.jpg")
@@ -119,7 +118,7 @@ def test_the_index_follows_a_link_whose_target_returns(folder, tmp_path, link):
 
 def test_a_mount_that_keeps_no_change_times_is_listed_at_every_start(folder, monkeypatch):
     """The stamps are frozen here, as on a mount of an object store."""
-    monkeypatch.setattr(index, "_stamps", lambda paths: [index._Stamp(1, 1)] * len(paths))
+    monkeypatch.setattr(index, "file_stamp", lambda path, status: 1)
     monkeypatch.setattr(index, "_file_system", lambda path: "fuse.s3fs")
     assert len(indexed(folder)) == 12
     (folder / "red/0.jpg").unlink()
