@@ -283,7 +283,7 @@ def list_table(file: Path, finder: ImageFinder, opt: Options, split: str) -> Lis
     if table is None or (image := choose_image_column(table, opt, is_image)) is None:
         known = f" Its columns are {some_of(table.header, 12)}." if table and table.header else ""
         raise NotAnImageTableError(
-            f"no column of {file} refers to images in {finder.root}.{known} Point --data_dir at the images' folder."
+            f"no column of {file} lists images that are in {finder.root}.{known} Check the table and --data_dir."
         )
     if not mostly_images(table.columns[image], is_image):
         absent = [row for row, cell in enumerate(table.columns[image]) if not is_image(str(cell))]

@@ -16,7 +16,6 @@ from imtrain.system.errors import UserError, first_line
 
 SEPARATORS = "\t,;|"  # A table with none of these is separated by spaces.
 NO_SEPARATOR = "\x1f"  # The csv module needs a delimiter, and this one leaves each line whole.
-FIRST_WORD = re.compile(r'([^\s"]+) +[^\s,;|]')
 COMMENT_STARTS = ("# ", "```")
 SAMPLED_ROWS = 200
 IMAGE_HEADER = re.compile(r"(image|img|photo|file|path)s?(file|name|path|id)?s?|fname")
@@ -55,7 +54,7 @@ class _Row(NamedTuple):
     line: int
     cells: list[str]
     """Stripped of whitespace, and without trailing empty cells."""
-    has_separator: bool = False
+    has_separator: bool
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -110,7 +109,7 @@ def _parse_rows(text: str, separator: str) -> Iterator[_Row]:
     for fields in reader:
         cells = [field.strip() for field in fields]
         if separator == " ":
-            cells = list(filter(None, cells))
+            fields = cells = list(filter(None, cells))
         while cells and not cells[-1]:
             cells.pop()
         if cells and not cells[0].startswith(COMMENT_STARTS):
@@ -126,8 +125,9 @@ def _is_header(cells: list[str]) -> bool:
 def _first_data_row(rows: list[_Row], is_image: ImageTest) -> int | None:
     """The index of the first row that refers to an image. The rows above it are titles and the header."""
     rows = rows[:SAMPLED_ROWS]
-    for first, (_, cells, _) in enumerate(rows):
-        is_row_count = len(cells) == 1 < len(rows[-1].cells) and cells[0].isdecimal()  # As in CelebA's lists.
+    for first, (_, cells, has_separator) in enumerate(rows):
+        # CelebA's lists start with the number of rows, which may match a file by chance.
+        is_row_count = first == 0 and cells[0].isdecimal() and rows[-1].has_separator and not has_separator
         if is_row_count or _is_header(cells):
             continue
         if any(map(is_image_name, cells)):
@@ -141,28 +141,36 @@ def _first_data_row(rows: list[_Row], is_image: ImageTest) -> int | None:
     return None
 
 
+def _isolates_image(row: _Row, separator: str, is_image: ImageTest) -> bool:
+    if separator == " " and any(cell != cell.strip(SEPARATORS) for cell in row.cells):
+        return False  # The spaces only pad another separator, as in `cat, 1.jpg`.
+    return row.has_separator and any(map(is_image, row.cells))
+
+
 def _find_separator(file: Path, text: str, is_image: ImageTest) -> str:
     """The character that separates the image from the other cells. If several do, the header must decide."""
     samples = {separator: list(islice(_parse_rows(text, separator), SAMPLED_ROWS)) for separator in SEPARATORS + " "}
-    has_file_name = [[any(map(is_image_name, row.cells)) for row in rows] for rows in samples.values()]
-    # A number may match a file by chance, so a table that has file names is judged by those alone.
-    test = is_image_name if any(2 * sum(rows) > len(rows) for rows in has_file_name) else is_image
-    splits_header = {}
+    # Numbers may match files by chance, so file names take precedence over ids, even if their files are missing.
+    for test in (lambda cell: is_image_name(cell) and is_image(cell)), is_image_name, is_image:
+        if any(2 * sum(any(map(test, row.cells)) for row in rows) > len(rows) for rows in samples.values()):
+            break
+    headers = {}
     for separator, rows in samples.items():
-        if (first := _first_data_row(rows, test)) is None:
-            continue
-        if separator == " ":  # Spaces also occur inside cells, so they count only directly after a leading image.
-            words = [FIRST_WORD.match(" ".join(row.cells)) for row in rows[first:]]
-            matches = sum(bool(word and test(word[1])) for word in words)
-        else:
-            matches = sum(row.has_separator and any(map(test, row.cells)) for row in rows[first:])
-        if 2 * matches >= len(rows) - first:
-            splits_header[separator] = first > 0 and len(rows[first - 1].cells) > 1
-    found = [separator for separator in splits_header if splits_header[separator]] or list(splits_header)
+        first = _first_data_row(rows, test)
+        if (
+            first is not None
+            and 2 * sum(_isolates_image(r, separator, test) for r in rows[first:]) >= len(rows) - first
+        ):
+            headers[separator] = rows[first - 1].cells if first else []
+    if "\t" in headers:  # Unlike the other separators, tabs do not occur in labels.
+        return "\t"
+    found = [separator for separator in headers if separator != " " and len(headers[separator]) > 1]
+    if not found:
+        found = [" "] if _is_header(headers.get(" ", [])) else list(headers)
     if len(found) > 1:
         raise UserError(
             f"the columns of {file} may be separated by {found[0]!r} or by {found[1]!r}. "
-            "Add a header that contains only the right separator."
+            "Add a header such as image,label that uses the right separator."
         )
     return found[0] if found else " "
 
@@ -170,13 +178,14 @@ def _find_separator(file: Path, text: str, is_image: ImageTest) -> str:
 def _join_path(row: _Row) -> _Row:
     """Join the words of a leading path that contains spaces. Its extension shows where it ends."""
     end = next((number for number, cell in enumerate(row.cells, 1) if is_image_name(cell)), 1)
-    return _Row(row.line, [" ".join(row.cells[:end]), *row.cells[end:]])
+    return row._replace(cells=[" ".join(row.cells[:end]), *row.cells[end:]])
 
 
 def _spaced_rows(text: str, is_image: ImageTest) -> list[_Row]:
     """Parse a table that is separated by spaces, although its paths may contain spaces too."""
     rows = list(_parse_rows(text, " "))
-    if mostly_images([" ".join(row.cells) for row in rows if len(row.cells) > 1], is_image):
+    has_words_after_path = any(is_image_name(cell) for row in rows for cell in row.cells[:-1])
+    if not has_words_after_path and mostly_images([" ".join(row.cells) for row in rows if row.has_separator], is_image):
         return list(_parse_rows(text, NO_SEPARATOR))
     joined = list(map(_join_path, rows))
     first = _first_data_row(joined, is_image) or 0
@@ -216,11 +225,16 @@ def _read_delimited(file: Path, is_image: ImageTest, keep_words_apart: bool, mul
         return None
     header = _choose_header([row.cells for row in rows[:first]])
     rows = [row for row in rows[first:] if row.cells != header]  # Concatenated tables repeat their header.
-    if separator == " " and len(header) <= 2 and not keep_words_apart:
+    if separator == " " and not keep_words_apart:
+        if len(header) > 2 and not _is_header(header) and len({len(row.cells) for row in rows}) > 1:
+            raise UserError(
+                f"{' '.join(header)!r} in {file} could be a title or a header, and the rows differ in length. "
+                "Remove that line, or separate the columns with commas."
+            )
         first_cells = [row.cells[0] for row in rows]
         starts_with_path = mostly_images(first_cells, is_image) and not any(map(is_image_name, rows[0].cells[1:]))
-        if starts_with_path and (multi_label or len(header) == 2 or not _words_are_columns(rows)):
-            rows = [_Row(line, [path, " ".join(words)] if words else [path]) for line, (path, *words), _ in rows]
+        if starts_with_path and len(header) <= 2 and (multi_label or len(header) == 2 or not _words_are_columns(rows)):
+            rows = [row._replace(cells=[row.cells[0], " ".join(row.cells[1:])]) if row.cell(1) else row for row in rows]
     width = max(len(row.cells) for row in rows)
     if _omits_index_name(header, rows, is_image):
         header = ["", *header]

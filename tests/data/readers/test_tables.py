@@ -57,6 +57,7 @@ def test_lists_as_people_save_them(copy, text, encoding):
         ("red/0.jpg,a,b\n", "2 .*3 .*--label_column"),
         ("red/0.jpg,cat\nred/1.jpg,Cat\n", "both 'Cat' and 'cat'"),
         ("red/0.jpg;1\nred/1.jpg;1.000\n", "line 2.*ambiguous"),
+        ("All my labels\nred/0.jpg hot dog\nred/1.jpg bun\n", "title or a header"),
         ("red/0.jpg,#REF!\n", "line 1.*#REF!"),
         ("0.jpg,a\n", "blue/0.jpg or green/0.jpg.*--train_dir"),
         ("pink/0.jpg,a\n", "--data_dir"),
@@ -121,6 +122,11 @@ def test_two_columns_of_numbers_that_both_match_files_need_a_flag(numbered, tmp_
     with pytest.raises(UserError, match="--image_column"):
         read_list(file, tmp_path)
     assert contents(read_list(file, tmp_path, image_column="1")) == {f"{n}.png": str(n % 3) for n in range(12)}
+
+
+def test_a_first_row_without_a_label_is_not_skipped_as_a_title(numbered, tmp_path):
+    with pytest.raises(UserError, match="line 2.*no label"):
+        read_list(put_text(tmp_path / "t.csv", "id,label", "0,", "1,a", "2,b"), tmp_path)
 
 
 def test_any_order_of_columns_and_any_separator(numbered, tmp_path):
