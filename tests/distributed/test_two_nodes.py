@@ -1,21 +1,28 @@
-"""Real launchers on two machines, which are namespaces here. As on Debian, each one's own name resolves to loopback."""
+"""Real launchers on two nodes, simulated by namespaces. As on Debian, each node's own name resolves to loopback."""
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib
 import psutil
 import pytest
 from helpers import ROOT, Finished, difference, execute, put_text, require, train, wait_until
 
 NAMES, ADDRESSES = ("nodea", "nodeb"), ("10.99.0.1", "10.99.0.2")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+LOGIN_ENVIRONMENT = [
+    f"PATH={Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin",
+    f"MPLCONFIGDIR={matplotlib.get_cachedir()}",  # In a new home folder, matplotlib would scan the fonts again.
+    # The nodes share their cores, so threads must not spin while they wait.
+    "OMP_NUM_THREADS=1",
+    "OMPI_MCA_mpi_yield_when_idle=1",
+]
 
 
 class Nodes:
-    """Commands get the environment of a fresh login. `ssh` leads into the other node's namespaces."""
+    """Two nodes joined by a virtual link. Commands get a clean environment, and `ssh` enters a node's namespaces."""
 
     def __init__(self, home):
         self.home, self.started = home, []
@@ -37,6 +44,7 @@ class Nodes:
             execute([*self.login(number), "sh", "-c", steps])
 
     def _boot(self, name):
+        """Create a node's namespaces, and return the process that keeps them alive."""
         lines = [
             f"{'127.0.1.1' if other == name else address} {other}"
             for other, address in zip(NAMES, ADDRESSES, strict=True)
@@ -50,22 +58,13 @@ class Nodes:
         return holder
 
     def login(self, node):
-        path = f"PATH={Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin"
-        return [
-            "nsenter",
-            f"--target={self.holders[node].pid}",
-            "--net",
-            "--uts",
-            "--mount",
-            "env",
-            "-i",
-            path,
-            f"HOME={self.home}",
-        ]
+        """The prefix that runs a command on a node."""
+        nsenter = ["nsenter", f"--target={self.holders[node].pid}", "--net", "--uts", "--mount"]
+        return [*nsenter, "env", "-i", f"HOME={self.home}", *LOGIN_ENVIRONMENT]
 
-    def start(self, node, *words):
+    def start(self, node, *args):
         with open(self.home / f"output-{node}", "a") as output:
-            command = [*self.login(node), *map(str, words)]
+            command = [*self.login(node), *map(str, args)]
             self.started.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output))
         return self.started[-1]
 
@@ -91,30 +90,32 @@ class Nodes:
 def nodes(tmp_path):
     tools = all(map(shutil.which, ["ip", "ssh", "unshare", "nsenter"]))
     if not tools or execute(["unshare", "--net", "--uts", "--mount", "true"], status=None).status:
-        pytest.skip("may not make network namespaces")
+        pytest.skip("network namespaces are not available")
     (tmp_path / "home").mkdir()
     yield (made := Nodes(tmp_path / "home"))
     made.close()
 
 
 @pytest.fixture(scope="module")
-def alone(base, tmp_path_factory):
+def single_process(base, tmp_path_factory):
     return train(tmp_path_factory.mktemp("alone"), *base)
 
 
-def assert_trained_as_one_process(out, alone, backend):
+def assert_trained_as_one_process(out, single_process, backend):
     run = Finished(out, 0, "")
     assert (run.options["ranks"], run.options["backend"]) == (2, backend)
-    assert difference(run.weights, alone.weights) < 1e-4 and run.result == pytest.approx(alone.result, abs=1e-4)
+    assert difference(run.weights, single_process.weights) < 1e-4 and run.result == pytest.approx(
+        single_process.result, abs=1e-4
+    )
 
 
-def test_torchrun(base, alone, nodes, out):
+def test_torchrun(base, single_process, nodes, out):
     start = [*TORCHRUN, "--nnodes", 2, "--master-addr", "nodea", "--node-rank"]
     nodes.finish(*(nodes.start(n, *start, n, ROOT / "train.py", *base, "--sync_bn", "--save_dir", out) for n in (0, 1)))
-    assert_trained_as_one_process(out, alone, "ddp")
+    assert_trained_as_one_process(out, single_process, "ddp")
 
 
-def test_by_hand(base, alone, nodes, out):
+def test_world_size_and_rank_flags(base, single_process, nodes, out):
     command = [
         "MASTER_ADDR=nodea",
         "python",
@@ -127,70 +128,62 @@ def test_by_hand(base, alone, nodes, out):
         2,
     ]
     nodes.finish(*(nodes.start(rank, *command, "--rank", rank) for rank in (0, 1)))
-    assert_trained_as_one_process(out, alone, "ddp")
+    assert_trained_as_one_process(out, single_process, "ddp")
 
 
 @pytest.mark.parametrize(
-    ("needs", "start", "flags", "backend"),
+    ("launcher", "command", "backend"),
     [
-        ("horovod", "horovodrun --gloo -np 2 -H nodea:1,nodeb:1", [], "horovod"),
-        ("horovod-mpi", "mpirun --allow-run-as-root -H nodea,nodeb", [], "horovod"),
-        ("mpich", "mpiexec.mpich -hosts nodea,nodeb -genv MASTER_ADDR nodea", [], "mpi"),
+        ("horovod", "horovodrun --gloo -np 2 -H nodea:1,nodeb:1", "horovod"),
+        ("horovod-mpi", "mpirun --allow-run-as-root -H nodea,nodeb", "horovod"),
+        ("mpich", "mpiexec.mpich -hosts nodea,nodeb -genv MASTER_ADDR nodea", "mpi"),
     ],
 )
-def test_launchers_that_log_in(base, alone, nodes, out, needs, start, flags, backend):
-    require(needs)
-    nodes.finish(
-        nodes.start(0, *start.split(), sys.executable, ROOT / "train.py", *base, "--sync_bn", *flags, "--save_dir", out)
-    )
-    assert_trained_as_one_process(out, alone, backend)
+def test_launchers_that_use_ssh(base, single_process, nodes, out, launcher, command, backend):
+    require(launcher)
+    script = [sys.executable, ROOT / "train.py", *base, "--sync_bn", "--save_dir", out]
+    nodes.finish(nodes.start(0, *command.split(), *script))
+    assert_trained_as_one_process(out, single_process, backend)
 
 
-def test_a_script_under_open_mpi_starts_ranks_on_every_host(base, alone, nodes, tmp_path, out):
+def test_a_script_under_open_mpi_starts_ranks_on_every_host(base, single_process, nodes, tmp_path, out):
     require("mpirun")
     script = put_text(tmp_path / "experiment.sh", f"source {ROOT}/launch/common.sh", 'train "$@"')
     settings = ["LAUNCHER=mpirun", "LAUNCHER_ARGS=-H nodea,nodeb", f"IMTRAIN_PYTHON={sys.executable}"]
     nodes.finish(nodes.start(0, *settings, "bash", script, *base, "--sync_bn", "--dist_mode", "mpi", "--save_dir", out))
-    assert_trained_as_one_process(out, alone, "mpi")
+    assert_trained_as_one_process(out, single_process, "mpi")
 
 
 def test_an_elastic_run_loses_a_node_and_takes_it_back(base, nodes, tmp_path, out):
-    """Without batch norm, the weights are those of one process only if each image counted once, in the same batches."""
-    flags = [*base, "--model_kwargs", "batch_norm=False", "--epochs", 12, "--print_freq", 1]
-    (hold := tmp_path / "hold").touch()
-    slowly = ["TEST_EVENTS=train:*:shell=WAIT:0", f"WAIT=[ ! -e {hold} ] || sleep 1"]
-    start = [
-        *slowly,
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1",
-        *TORCHRUN,
-        "--nnodes",
-        "1:2",
-        "--max-restarts",
-        3,
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "nodea",
-    ]
-    start += ["--rdzv-conf", "last_call_timeout=8,keep_alive_interval=1", ROOT / "train.py", *flags]
-    start += ["--batch_size_per_gpu", 6, "--save_minutes", 1e-9, "--save_dir", out, "--auto_resume"]
+    """Without batch norm, the weights equal one process's only if every image was used once, in the same batches."""
+    flags = [*base, "--model_kwargs", "batch_norm=False", "--epochs", 12]
+    # After every start, rank 0 pauses at its third batch, until the file is deleted or torchrun stops the rank.
+    paused = tmp_path / "paused"
+    pause = f"trap 'exit 0' TERM; echo $WORLD_SIZE > {paused}; while [ -e {paused} ]; do sleep 0.05; done"
+    command = ["TEST_EVENTS=train:3:shell=PAUSE:0", f"PAUSE={pause}", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
+    command += [*TORCHRUN, "--nnodes", "1:2", "--max-restarts", 3, "--rdzv-backend", "c10d"]
+    command += ["--rdzv-endpoint", "nodea", "--rdzv-conf", "last_call_timeout=3,keep_alive_interval=1"]
+    command += [ROOT / "train.py", *flags, "--batch_size_per_gpu", 6, "--save_minutes", 1e-9]
+    command += ["--save_dir", out, "--auto_resume"]
 
-    def wait_for_updates(starts, ranks):
-        def has_trained():
+    def wait_for_pause(ranks):
+        def is_paused():
             assert first.poll() is None, nodes.output
-            parts = (out / "train.log").read_text().split("Back end: ddp, ") if (out / "train.log").exists() else []
-            return len(parts) > starts and parts[-1].startswith(ranks) and parts[-1].count("img/s") >= 3
+            return paused.exists() and paused.read_text().strip() == str(ranks)
 
-        wait_until(has_trained)
+        wait_until(is_paused)
+        options = Finished(out, 0, "").options
+        assert (options["ranks"], options["effective_batch"], options["micro_batch"]) == (ranks, 12, 6)
 
-    first, second = nodes.start(0, *start), nodes.start(1, *start)
-    wait_for_updates(1, "2 ranks")
+    first, second = nodes.start(0, *command), nodes.start(1, *command)
+    wait_for_pause(ranks=2)
     nodes.kill(second)
-    wait_for_updates(2, "1 rank")
-    second = nodes.start(1, *start)
-    wait_for_updates(3, "2 ranks")
-    os.unlink(hold)
+    paused.unlink()
+    wait_for_pause(ranks=1)
+    second = nodes.start(1, *command)
+    wait_for_pause(ranks=2)
+    paused.unlink()
     nodes.finish(first, second)
-    run, wanted = Finished(out, 0, ""), train(tmp_path / "alone", *flags)
-    assert difference(run.weights, wanted.weights) < 1e-4 and run.column("epoch") == list(range(12))
-    assert (out / "train.log").read_text().count("effective batch 12 (6 at a time") >= 3
+    run, expected = Finished(out, 0, ""), train(tmp_path / "single_process", *flags)
+    assert difference(run.weights, expected.weights) < 1e-4 and run.column("epoch") == list(range(12))
+    assert (out / "train.log").read_text().count("Resuming ") >= 2
