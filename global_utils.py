@@ -25,8 +25,8 @@ from imtrain.config.values import (
     positive_fraction,
     positive_int,
 )
+from imtrain.models.user_file import is_model_file
 from imtrain.models.user_file import load_py_module_from_path as load_py_module_from_path
-from imtrain.models.user_file import names_python_file
 from imtrain.system.errors import BAD_FLAGS, FlagError, UserError
 from imtrain.system.files import load_pyobj as load_pyobj
 from imtrain.system.files import save_pyobj as save_pyobj
@@ -356,7 +356,7 @@ REQUIREMENTS = [
 def _invalid_values(opt: Options) -> list[tuple[Any, str]]:
     """Return (is invalid, message) for each mistake that does not depend on the order of the flags."""
     has_weights = opt.pretrained or opt.load_parameters_from or opt.resume or opt.auto_resume
-    may_have_weights = has_weights or names_python_file(opt.arch or "")  # A model file may load its own.
+    may_have_weights = has_weights or is_model_file(opt.arch or "")  # A model file may load its own.
     has_several_runs = opt.independent_training or (opt.num_cv_folds and opt.cv_id is None)
     return [
         (opt.warmup >= opt.epochs + opt.epoch_offset, "--warmup is as long as the run. Shorten it, or raise --epochs."),

@@ -7,11 +7,11 @@ docs/extending.md shows the usual changes, such as a new loss term or a second b
 import sys
 
 from global_utils import parse_cmd_options
-from imtrain.system.startup import collect_rarely
+from imtrain.system.startup import reduce_gc
 
 if __name__ == "__main__":
     parse_cmd_options(sys.argv[1:])  # Answer --help and reject bad flags before the slow import of torch.
-    collect_rarely()
+    reduce_gc()
 
 import dataclasses
 import logging
@@ -55,7 +55,7 @@ from imtrain.results.run_dir import (
     new_run_dir,
 )
 from imtrain.system import settings
-from imtrain.system.devices import explaining_out_of_memory
+from imtrain.system.devices import explain_out_of_memory
 from imtrain.system.errors import DataError, Stopped, UserError, run_command
 from imtrain.system.files import strict_json
 from imtrain.system.sizes import Size, ceil_div
@@ -508,7 +508,7 @@ def train(args: Options, comm: ProcessGroup, stop: StopSignal, stack: ExitStack)
         stack.enter_context(report.write_split_files_in_background(run_dir, run.data, opt.data_dir))
 
     torch.backends.cudnn.benchmark = not opt.deterministic
-    stack.enter_context(settings.keeping_freed_memory(comm.device))
+    stack.enter_context(settings.keep_freed_memory(comm.device))
     stop.has_work_to_save = True
     try:
         with training.progress_meter.running(may_show_bar=stop.world.is_main):
@@ -539,7 +539,7 @@ def evaluate(args: Options, comm: ProcessGroup, stop: StopSignal, stack: ExitSta
     model, _ = create_model(opt, initial, comm)
     run = create_run(opt, data, comm, stop, stack)
     run.precision.convert(model)
-    stack.enter_context(settings.keeping_freed_memory(comm.device))
+    stack.enter_context(settings.keep_freed_memory(comm.device))
 
     evaluation = validate(run, model, run.precision)
     test = validate(run, model, run.precision, split="test") if data.test else None
@@ -582,7 +582,7 @@ def run_one(args: Options, comm: ProcessGroup, stop: StopSignal) -> dict[str, An
         for note in args.notes:
             log.info("%s", note)
         try:
-            with explaining_out_of_memory("Lower --batch_size, or add --auto_batch_size to accumulate gradients."):
+            with explain_out_of_memory("Lower --batch_size, or add --auto_batch_size to accumulate gradients."):
                 return procedure(args, comm, stop, stack)
         except (UserError, RuntimeError, OSError) as error:
             log.debug("error: %s", error)  # This is for train.log. `run_command` prints it to the console.

@@ -16,7 +16,7 @@ from benchmarks import loader
 from benchmarks.common import ROOT, TRAIN, command_seconds, compare, last_logged_rate, linked_data_set, run
 from benchmarks.training import timm_fast
 from imtrain.system.devices import choose_device
-from imtrain.system.hardware import core_share
+from imtrain.system.hardware import cores_per_rank
 from imtrain.training.checkpointer import BackgroundWriter
 from utils import save_checkpoint
 
@@ -64,7 +64,9 @@ def ranks(args: argparse.Namespace, work: Path) -> None:
     flags = [data, args.batch, "--input_image_size", 112, "--no_data_augment"]
     contenders = {f"{name}, 2 ranks": partial(step_time, start, *flags) for name, start in starts.items()}  # type: ignore[arg-type]
     contenders |= {f"{name} with sync BN": partial(contenders[f"{name}, 2 ranks"], "--sync_bn") for name in starts}
-    contenders["1 rank"] = partial(step_time, TRAIN, *flags, env={"OMP_NUM_THREADS": str(max(1, core_share() // 2))})  # type: ignore[arg-type]
+    contenders["1 rank"] = partial(
+        step_time, TRAIN, *flags, env={"OMP_NUM_THREADS": str(max(1, cores_per_rank() // 2))}
+    )  # type: ignore[arg-type]
     compare(f"ResNet-18 at 112 px, batch {args.batch} and half the cores for each rank", dict(contenders), args.repeats)
 
 
@@ -114,7 +116,7 @@ def commands(args: argparse.Namespace, work: Path) -> None:
     own = [*TRAIN, "--data_dir", tiny, "--arch", "timm:resnet18", "--batch_size", 64, "--epochs", 1, "--save_dir"]
     one_step = {"imtrain": partial(command_seconds, *own, "{out}")}
     if args.timm:
-        theirs = ["--model", "resnet18", "--num-classes", 10, "--device", choose_device().type, "-j", core_share()]
+        theirs = ["--model", "resnet18", "--num-classes", 10, "--device", choose_device().type, "-j", cores_per_rank()]
         theirs += [*timm_fast(), "--data-dir", tiny, "-b", 64, "--epochs", 1, "--output", "{out}"]
         one_step["timm"] = partial(command_seconds, sys.executable, args.timm / "train.py", *theirs)
     compare("A whole run of one step", dict(one_step), args.repeats)

@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 from benchmarks.common import ROOT, compare, run
 from imtrain.models.cifar import CifarResNet
 from imtrain.system.devices import choose_device
-from imtrain.system.hardware import core_share
+from imtrain.system.hardware import cores_per_rank
 
 EPOCHS, STAGES, BATCH = 164, [82, 123], 128
 
@@ -27,7 +27,7 @@ def plain_loop(data: Path, epochs: int) -> float:
 
     def loader(split: str, view: list[object]) -> DataLoader:
         images = ImageFolder(data / split, transforms.Compose(view))
-        return DataLoader(images, BATCH, True, num_workers=core_share(), pin_memory=True, persistent_workers=True)
+        return DataLoader(images, BATCH, True, num_workers=cores_per_rank(), pin_memory=True, persistent_workers=True)
 
     train, test = loader("train", plain + random), loader("test", list(plain))
     torch.backends.cudnn.benchmark = True

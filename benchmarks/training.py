@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.common import TRAIN, compare, last_logged_rate, linked_data_set, run
 from imtrain.system.devices import choose_device, has_native_bf16
-from imtrain.system.hardware import core_share
+from imtrain.system.hardware import cores_per_rank
 
 Figures = dict[str, float]
 LONG_RUN_EPOCHS = 120
@@ -106,7 +106,7 @@ def photos(args: argparse.Namespace) -> None:
         work = Work(data, args.count, args.epochs, is_cut_short=True, watches_memory=args.memory)
         both = ["--epochs", LONG_RUN_EPOCHS, "--lr", 0.02]
         own = ["--arch", f"timm:{args.model}", "--batch_size", args.batch, "--nesterov", *both]
-        theirs = ["--model", args.model, "-b", args.batch, "-j", core_share(), "--pin-mem", *timm_fast(), *both]
+        theirs = ["--model", args.model, "-b", args.batch, "-j", cores_per_rank(), "--pin-mem", *timm_fast(), *both]
         theirs += ["--use-multi-epochs-loader", *(["--torchcompile"] if torch.cuda.is_available() else [])]
         contenders: dict[str, Callable[[], Figures]] = {
             "imtrain": partial(imtrain, TRAIN, work, *own),

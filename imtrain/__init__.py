@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from imtrain.system.errors import Stopped, UserError
-from imtrain.system.startup import collecting_rarely
+from imtrain.system.startup import reduced_gc
 
 if TYPE_CHECKING:
     import torch
@@ -25,11 +25,11 @@ def train(**options: Any) -> dict[str, Any]:
     For example: `imtrain.train(data_dir="my_images", epochs=5, mixup=True)`. Bad input raises UserError. Ctrl-C saves
     the run and raises KeyboardInterrupt; SIGTERM saves it and raises Stopped.
     """
-    with collecting_rarely():
-        from imtrain.system.settings import only_run_in_process, restored_settings, torch_defaults
+    with reduced_gc():
+        from imtrain.system.settings import preserve_settings, single_run_guard, torch_defaults
         from imtrain.system.startup import import_scripts
 
-        with only_run_in_process(), torch_defaults(), restored_settings():
+        with single_run_guard(), torch_defaults(), preserve_settings():
             scripts = import_scripts()
             opt = scripts["global_utils"].parse_keywords(options)
             return scripts["train"].run_all(opt, owns_process=False)
@@ -42,7 +42,7 @@ def load(
 
     `device` is a torch device. It defaults to the GPU with the most free memory, or to the CPU if there is no GPU.
     """
-    with collecting_rarely():
+    with reduced_gc():
         from imtrain.classifier import Classifier, prediction_device
         from imtrain.results.checkpoint import read_checkpoint
         from imtrain.results.run_dir import find_one_checkpoint

@@ -17,20 +17,20 @@ from torch import Tensor
 from imtrain.data.dataset import ImageDataset
 from imtrain.data.formats import PixelRange
 from imtrain.data.mixup import Normalizer
-from imtrain.data.pixel_range import WHOLE_16_BITS, describe_range
+from imtrain.data.pixel_range import FULL_16_BIT_RANGE, describe_range
 from imtrain.data.prefetch import Prefetcher
 from imtrain.data.readers.load import pixel_range_of
 from imtrain.data.readers.split import Split
 from imtrain.data.readers.unlabelled import unlabelled_images
 from imtrain.data.sampler import evaluation_batches
 from imtrain.models.inspect import head_input, probe_images
-from imtrain.models.user_file import names_python_file
+from imtrain.models.user_file import is_model_file
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
 from imtrain.results.run_dir import find_checkpoints
 from imtrain.system import devices
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import core_share, is_forked_child, worker_count
-from imtrain.system.settings import keeping_freed_memory, torch_defaults
+from imtrain.system.hardware import cores_per_rank, is_forked_child, worker_count
+from imtrain.system.settings import keep_freed_memory, torch_defaults
 from imtrain.tasks import MULTI_LABEL
 from imtrain.training.amp import Precision, native_precision
 
@@ -54,7 +54,7 @@ class BatchOutputs(NamedTuple):
 def prediction_device(name: torch.device | str | int | None = None) -> torch.device:
     """Unlike training, prediction falls back to the CPU if torch cannot use the GPU, unless a GPU was asked for."""
     if name is not None:
-        return devices.named_device(name)
+        return devices.resolve_device(name)
     try:
         return devices.choose_device()
     except devices.UnusableGpuError as error:
@@ -100,7 +100,7 @@ class Classifier:
     def _run(self, images: Any, compute: Callable[[Tensor], Tensor]) -> Tensor:
         if self.device.type == "cuda" and is_forked_child() and not torch.cuda.is_initialized():
             raise UserError("a forked process cannot use its parent's GPU. Load with device='cpu', or use 'spawn'.")
-        with torch_defaults(), devices.on_device(self.device), devices.explaining_out_of_memory(FREE_THE_GPU):
+        with torch_defaults(), devices.on_device(self.device), devices.explain_out_of_memory(FREE_THE_GPU):
             split, result = unlabelled_images(images, self.preprocessing.pixel_range is not None), torch.zeros(0)
             with contextlib.closing(self.batches(split, compute, self.batch_size)) as batches:
                 for indices, values, failures in batches:
@@ -116,14 +116,14 @@ class Classifier:
     ) -> Generator[BatchOutputs, None, None]:
         """Yield one batch of outputs at a time, so that memory does not grow with the number of images."""
         size, batch_size = self.preprocessing.val_size, min(batch_size, len(images))
-        workers = worker_count(core_share(), min(MAX_WORKERS, len(images) // IMAGES_PER_WORKER))
+        workers = worker_count(cores_per_rank(), min(MAX_WORKERS, len(images) // IMAGES_PER_WORKER))
         datasets = {"all": ImageDataset(self._with_pixel_range(images), self.preprocessing, size)}
         if any(layer.training for layer in self.module.modules()):
             self.module.eval()
         with contextlib.ExitStack() as stack:
             prefetcher = stack.enter_context(contextlib.closing(Prefetcher(datasets, batch_size, workers, self.device)))
             if len(images) > batch_size:
-                stack.enter_context(keeping_freed_memory(self.device))
+                stack.enter_context(keep_freed_memory(self.device))
             for batch in prefetcher.batches("all", evaluation_batches(len(images), batch_size), size):
                 values = compute(self.normalizer(batch.pixels)).cpu() if len(batch.indices) else torch.zeros(0, 0)
                 for index in batch.indices[~values.isfinite().all(1).numpy()]:
@@ -139,7 +139,7 @@ class Classifier:
             return dataclasses.replace(images, pixel_range=PixelRange(*self.preprocessing.pixel_range))
         pixel_range = pixel_range_of([images], self.has_16_bit_scale)
         if self.has_16_bit_scale:
-            pixel_range = pixel_range or WHOLE_16_BITS
+            pixel_range = pixel_range or FULL_16_BIT_RANGE
         elif pixel_range:
             log.warning("The model was trained on 8-bit images. %s", describe_range(pixel_range))
         return dataclasses.replace(images, pixel_range=pixel_range)
@@ -188,7 +188,7 @@ class Ensemble:
 def _match_arch(checkpoint: Checkpoint, trusted_archs: Sequence[str]) -> str | None:
     """Among the model files that the user named, find the one with this checkpoint's file name and class."""
     stored = checkpoint.architecture.arch
-    if not names_python_file(stored):
+    if not is_model_file(stored):
         return None
     return next((arch for arch in trusted_archs if Path(arch).name == Path(stored).name), None)
 

@@ -1,9 +1,9 @@
 """Export a checkpoint's model as safetensors, as ONNX, or as a folder that timm can load."""
 
-from imtrain.system.startup import collect_rarely
+from imtrain.system.startup import reduce_gc
 
 if __name__ == "__main__":
-    collect_rarely()
+    reduce_gc()
 
 import argparse
 import dataclasses
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from imtrain.data.mixup import Normalizer
 from imtrain.models.inspect import probe_images
 from imtrain.models.libraries import HUB_WEIGHTS, TIMM, find_timm_model, size_arguments
-from imtrain.models.user_file import LOCAL_DIR, names_python_file
+from imtrain.models.user_file import LOCAL_DIR, is_model_file
 from imtrain.results.checkpoint import HISTORY_KEY, Checkpoint, read_checkpoint
 from imtrain.results.run_dir import check_export_file, find_one_checkpoint
 from imtrain.system.errors import UserError, first_line, run_command
@@ -41,7 +41,7 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
 def safetensors_bytes(checkpoint: Checkpoint) -> bytes:
     # safetensors accepts neither channels_last tensors nor tensors that share memory.
     plain = {name: x.clone(memory_format=torch.contiguous_format) for name, x in checkpoint.state_dict.items()}
-    history = {HISTORY_KEY: checkpoint.history.text()} if checkpoint.history else {}
+    history = {HISTORY_KEY: checkpoint.history.to_json()} if checkpoint.history else {}
     return safetensors.torch.save(plain, _metadata(checkpoint) | history)
 
 
@@ -99,7 +99,7 @@ def _config(checkpoint: Checkpoint) -> dict[str, Any]:
 
     architecture, preprocessing = checkpoint.architecture, checkpoint.preprocessing
     name = architecture.arch.removeprefix(TIMM)
-    if names_python_file(name) or not timm.is_model(name):  # timm has torchvision's ResNets, for example.
+    if is_model_file(name) or not timm.is_model(name):  # timm has torchvision's ResNets, for example.
         raise _not_in_timm(architecture.arch, "it has no such model")
     registered = find_timm_model(TIMM + name).config
     arguments = size_arguments(registered, preprocessing.size) | architecture.model_kwargs

@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from imtrain.config.options import DATA_DEFAULTS
+from imtrain.data.decode import TILED_MAGIC
 from imtrain.data.readers.holdout import ALWAYS_TRAINED, DataHistory, FoldAssignment
 from imtrain.data.readers.split import Split, normal_name
 from imtrain.metrics import format_log
@@ -57,7 +59,16 @@ def recover_history(options: dict[str, Any], pool: Split, names_hash: str) -> Da
         rank_in_class = np.arange(len(pool)) - np.repeat(np.cumsum(counts) - counts, counts)
         assigned[order] = np.where(rank_in_class < quota[pool.labels[order]], 0, ALWAYS_TRAINED)
     assignment = FoldAssignment(pool.digests, assigned, folds, fraction, names_hash)
-    return DataHistory.of_training_on(pool.subset(assigned != (options["cv_id"] or 0)), assignment)
+    return DataHistory.from_training_split(pool.subset(assigned != (options["cv_id"] or 0)), assignment)
+
+
+def migrate_pack_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """Update a pack manifest of format 1 in place. Such a pack reduced deep training images with 65535 as white."""
+    for info in manifest["splits"].values():
+        info |= {"index_checksum": None, "declares_classes": False}
+    if "train" in manifest["splits"]:
+        with open(folder / manifest["splits"]["train"]["shards"][0], "rb") as shard:
+            manifest["has_16_bit_scale"] = shard.read(len(TILED_MAGIC)) == TILED_MAGIC
 
 
 def migrate_done_record(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """python -m imtrain.pack SRC OUT: convert a data set into a pack, which loads faster in training."""
 
 from imtrain.config.options import Options, data_options
-from imtrain.system.startup import collect_rarely
+from imtrain.system.startup import reduce_gc
 
 if __name__ == "__main__":
-    collect_rarely()
+    reduce_gc()
 
 import argparse
 import os
@@ -12,7 +12,8 @@ import signal
 from pathlib import Path
 
 from imtrain.config.options import DATA_DEFAULTS
-from imtrain.config.parser import absolute_paths, add_source_flags
+from imtrain.config.parser import add_source_flags
+from imtrain.config.values import absolute_paths
 from imtrain.data.decode import MAX_SIDE
 from imtrain.data.readers.discover import find_source
 from imtrain.data.readers.load import apply_label_options, with_final_classes

@@ -1,9 +1,9 @@
 """Predict classes, probabilities or embeddings for images, and write them as CSV."""
 
-from imtrain.system.startup import collect_rarely
+from imtrain.system.startup import reduce_gc
 
 if __name__ == "__main__":
-    collect_rarely()
+    reduce_gc()
 
 import argparse
 import contextlib
@@ -20,10 +20,10 @@ from imtrain.data.readers.folders import Tree
 from imtrain.data.readers.lists import ImageFinder
 from imtrain.data.readers.split import Split, class_key, is_number
 from imtrain.data.readers.tables import read_table
-from imtrain.data.readers.unlabelled import images_below
+from imtrain.data.readers.unlabelled import find_images
 from imtrain.results.run_dir import check_predictions_file, remember_predictions_file
-from imtrain.system.devices import explaining_out_of_memory, on_device
-from imtrain.system.errors import UserError, exit_now, run_command, some_of
+from imtrain.system.devices import explain_out_of_memory, on_device
+from imtrain.system.errors import UserError, exit_now, join_first_few, run_command
 from imtrain.system.files import atomic_write, csv_text
 from imtrain.tasks import (
     DEFAULT_THRESHOLD,
@@ -81,7 +81,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
 def _read_sample(file: Path, folder: Path) -> SampleSubmission:
     finder = ImageFinder(Tree(folder), folder)
-    table = read_table(file, lambda cell: bool(finder.find(cell, ".")), names_columns=True, has_tags=False)
+    table = read_table(file, lambda cell: bool(finder.find(cell, ".")), keep_words_apart=True, multi_label=False)
     if table is None or len(table.header) < 2:
         raise UserError(f"{file} must have a header, and start each row with an image in {folder}. Check both paths.")
     ids, paths = list(map(str, table.columns[0])), []
@@ -111,8 +111,8 @@ def _columns_like(sample: SampleSubmission, model: Ensemble, args: argparse.Name
         print(f"{header[0]} is the probability of {classes[positive]}.", file=sys.stderr)
         return probability_columns(header, [positive])
     raise UserError(
-        f"the columns of {sample.file} ({some_of(header)}) are neither one label nor the model's classes "
-        f"({some_of(classes)}). Rename them, or use --ids and --per_class instead of --like."
+        f"the columns of {sample.file} ({join_first_few(header)}) are neither one label nor the model's classes "
+        f"({join_first_few(classes)}). Rename them, or use --ids and --per_class instead of --like."
     )
 
 
@@ -144,11 +144,11 @@ def _file_stems(images: Split) -> list[str]:
 def _rows(args: argparse.Namespace, failures: dict[str, str]) -> Iterator[Rows]:
     """Yield the header, and then the rows of one batch at a time. Unreadable files are added to `failures`."""
     sample = _read_sample(args.like.absolute(), Path(args.paths[0]).absolute()) if args.like else None
-    images = sample.images if sample else images_below(args.paths)
+    images = sample.images if sample else find_images(args.paths)
     ids = sample.ids if sample else _file_stems(images) if args.ids else images.names
     model = Ensemble([args.checkpoint, *args.ensemble], args.arch)
     compute = Classifier.embeddings if args.embeddings else Classifier.probabilities
-    with on_device(model.device), explaining_out_of_memory(FREE_THE_GPU):
+    with on_device(model.device), explain_out_of_memory(FREE_THE_GPU):
         columns = _choose_columns(args, model, sample)
         yield [[sample.header[0] if sample else "id" if args.ids else "path", *columns.header]]
         for indices, values, unreadable in model.batches(images, compute, args.mirror):
@@ -166,7 +166,7 @@ def main(argv: list[str]) -> None:
     with atomic_write(args.output) if args.output else contextlib.nullcontext(sys.stdout.buffer) as output:
         for rows in _rows(args, failures):
             try:
-                output.write(csv_text(rows, keeps_ids=bool(args.like)).encode(errors="surrogateescape"))
+                output.write(csv_text(rows, keep_ids=bool(args.like)).encode(errors="surrogateescape"))
             except BrokenPipeError:  # The reader, such as `head`, has exited.
                 exit_now(1)
     if args.output:

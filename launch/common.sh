@@ -7,7 +7,7 @@
 set -eo pipefail  # Not -u: before bash 4.4, an empty array counts as unset.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Each experiment saves to runs/<script name>, and resumes from there when its script is run again.
-own_folder=(--save_dir "$root/runs/$(basename "$0" .sh)" --auto_resume)
+save_flags=(--save_dir "$root/runs/$(basename "$0" .sh)" --auto_resume)
 
 # Print the hosts in the launcher's arguments, one per line as `name` or `name slots`. Repeated names are summed.
 named_hosts() {

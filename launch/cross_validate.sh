@@ -3,4 +3,4 @@
 # result.json reports the mean and standard deviation over the folds.
 # To divide the folds among several GPUs, set LAUNCHER=torchrun and pass --independent_training.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
-exec bash "$root/launch/finetune.sh" "${own_folder[@]}" --num_cv_folds 5 "$@"
+exec bash "$root/launch/finetune.sh" "${save_flags[@]}" --num_cv_folds 5 "$@"

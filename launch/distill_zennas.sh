@@ -6,7 +6,7 @@
 # - The stages for feature distillation are found by their stride.
 # - Downscaling is antialiased.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
-train "${own_folder[@]}" --dataset imagenet --arch mobilenet_v3_large --epochs 480 --batch_size_per_gpu 64 \
+train "${save_flags[@]}" --dataset imagenet --arch mobilenet_v3_large --epochs 480 --batch_size_per_gpu 64 \
   --lr_per_256 0.1 --warmup 5 --nesterov --wd 4e-5 --bn_momentum 0.01 \
   --interpolation bicubic --label_smoothing --random_erase --mixup --auto_augment \
   --teacher_arch timm:tf_efficientnet_b3.ns_jft_in1k --teacher_pretrained --teacher_input_image_size 320 \

@@ -7,7 +7,7 @@
 # - The repeats of an image stay on one rank.
 # - It uses mixed precision.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
-train "${own_folder[@]}" --dataset imagenet --arch resnet50 --epochs 600 --batch_size 1024 \
+train "${save_flags[@]}" --dataset imagenet --arch resnet50 --epochs 600 --batch_size 1024 \
   --lr 0.5 --warmup 5 --wd 2e-5 --ema --ema_decay 0.999966 \
   --input_image_size 176 --val_image_size 224 --input_image_crop 0.9655 \
   --trivial_augment --augment_fill black --random_erase --random_erase_prob 0.1 --repeated_augment 4 \

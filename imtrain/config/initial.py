@@ -11,11 +11,11 @@ from imtrain.data.readers import builtin
 from imtrain.data.readers.discover import find_source
 from imtrain.data.readers.holdout import DataHistory
 from imtrain.data.readers.index import with_contents
-from imtrain.data.readers.load import MAX_GIVEN_IMAGES
+from imtrain.data.readers.load import MAX_HASHED_IMAGES
 from imtrain.data.readers.split import SPLITS
 from imtrain.distributed.comm import ProcessGroup
 from imtrain.migrations import recover_history
-from imtrain.models.libraries import is_from_hub, local_weights, names_weights, published_settings
+from imtrain.models.libraries import has_pretrained_tag, is_from_hub, local_weights, pretrained_settings
 from imtrain.models.weights import Weights
 from imtrain.results.checkpoint import Checkpoint, ExportMetadata, WeightsFile, read_weights
 from imtrain.results.folds import latest_other_fold
@@ -118,9 +118,9 @@ def _model_defaults(args: Options, initial: InitialFiles, arch: str) -> dict[str
         return values
     if initial.export:
         return dataclasses.asdict(initial.export.preprocessing) | {"num_classes": len(initial.export.classes)}
-    if initial.weights and (args.pretrained or names_weights(arch)):  # The file may have been fine-tuned since.
-        return {name: value for name, value in published_settings(arch).items() if name != "num_classes"}
-    return published_settings(arch) if args.pretrained else dict(builtin.PREPROCESSING.get(args.dataset, {}))
+    if initial.weights and (args.pretrained or has_pretrained_tag(arch)):  # The file may have been fine-tuned since.
+        return {name: value for name, value in pretrained_settings(arch).items() if name != "num_classes"}
+    return pretrained_settings(arch) if args.pretrained else dict(builtin.PREPROCESSING.get(args.dataset, {}))
 
 
 def _validation_options(args: Options, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -146,9 +146,9 @@ def data_history(initial: InitialFiles, opt: Options) -> DataHistory:
     history = (initial.export and initial.export.history) or DataHistory()
     if initial.checkpoint:
         history = _history_of(initial.checkpoint, opt, initial.is_resume)
-    assignment = history.draw if initial.is_resume or opt.evaluate_only else None
+    assignment = history.assignment if initial.is_resume or opt.evaluate_only else None
     if initial.other_fold:
-        shared = _history_of(initial.other_fold, opt, True).draw
+        shared = _history_of(initial.other_fold, opt, True).assignment
         if shared is None or shared.folds != opt.num_cv_folds:
             raise UserError(f"{initial.other_fold.file} is not one of {opt.num_cv_folds} folds. Use a new --save_dir.")
         assignment = assignment.extended_by(shared) if assignment else shared
@@ -160,7 +160,7 @@ def data_history(initial: InitialFiles, opt: Options) -> DataHistory:
         others.append(_history_of(initial.teacher.checkpoint, opt, False))
     elif initial.teacher and initial.teacher.export and initial.teacher.export.history:
         others.append(initial.teacher.export.history)
-    return dataclasses.replace(history.joined(others), draw=assignment)
+    return dataclasses.replace(history.joined(others), assignment=assignment)
 
 
 def _history_of(checkpoint: Checkpoint, opt: Options, is_same_run: bool) -> DataHistory:
@@ -178,7 +178,7 @@ def _history_of(checkpoint: Checkpoint, opt: Options, is_same_run: bool) -> Data
         except UserError:
             continue
         if pool and checkpoint.names_hash is None:
-            return DataHistory.of_training_on(with_contents(pool) if len(pool) <= MAX_GIVEN_IMAGES else pool)
+            return DataHistory.from_training_split(with_contents(pool) if len(pool) <= MAX_HASHED_IMAGES else pool)
         if pool and pool.names_fingerprint() == checkpoint.names_hash:
             return recover_history(checkpoint.options, with_contents(pool), checkpoint.names_hash)
     if checkpoint.names_hash and (is_same_run or is_same_data):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from imtrain.config.options import Options
 from imtrain.config.values import KEYWORD_OPTIONS, absolute_paths, data_path, read_config
-from imtrain.models.user_file import names_python_file
+from imtrain.models.user_file import is_model_file
 from imtrain.system.errors import FlagError, suggestion
 
 ArgumentGroup = argparse._ArgumentGroup
@@ -153,9 +153,7 @@ class Parser(argparse.ArgumentParser):
         if found.config:
             argv = self.as_argv(read_config(found.config), found.config) + argv
         found, leftovers = self.parse_known_args(argv)
-        self._check_leftovers(
-            leftovers, any(names_python_file(arch or "") for arch in (found.arch, found.teacher_arch))
-        )
+        self._check_leftovers(leftovers, any(is_model_file(arch or "") for arch in (found.arch, found.teacher_arch)))
         values: dict[str, Any] = vars(found) | {"model_argv": leftovers}
         for name in KEYWORD_OPTIONS:
             values[name] = dict(values[name] or [])

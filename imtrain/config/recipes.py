@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from imtrain.config.options import RECIPE_OPTIONS, Options
 from imtrain.data.readers.load import DataSplits
-from imtrain.models.inspect import find_stages, head_gives_the_logits
+from imtrain.models.inspect import find_stages, head_outputs_logits
 from imtrain.results.checkpoint import Checkpoint
 from imtrain.system.errors import UserError
 from imtrain.system.sizes import Size
@@ -117,7 +117,7 @@ def apply_layer_defaults(opt: Options, model: nn.Module, has_new_head: bool) -> 
         freezes_half = _has_batch_norm(model) and opt.images["train"] < TUNED_IMAGES / 2
         values["freeze"] = str(len(stages) // (2 if freezes_half else 4))
     if has_new_head and "weight_init" not in opt.given:
-        values["zero_head"] = head_gives_the_logits(model, opt.num_classes, Size.of(opt.input_image_size))
+        values["zero_head"] = head_outputs_logits(model, opt.num_classes, Size.of(opt.input_image_size))
     return _apply(opt, values)
 
 

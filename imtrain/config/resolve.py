@@ -16,7 +16,14 @@ from imtrain.config.options import Options
 from imtrain.config.values import options_yaml
 from imtrain.data.dataset import sampled_sizes
 from imtrain.data.formats import PixelRange
-from imtrain.data.readers.load import DataSplits, TrainedOn, evaluation_data, open_order, pixel_range_of, training_data
+from imtrain.data.readers.load import (
+    DataSplits,
+    RunDataInfo,
+    class_order_error,
+    evaluation_data,
+    pixel_range_of,
+    training_data,
+)
 from imtrain.data.readers.split import Split
 from imtrain.data.sampler import MIN_TRAINING_BATCH
 from imtrain.data.transforms import SMALL_IMAGE, Preprocessing
@@ -107,24 +114,29 @@ def write_options(opt: Options, run_dir: RunDir) -> None:
 def _read_data(opt: Options, initial: InitialFiles) -> DataSplits:
     history, checkpoint = data_history(initial, opt), initial.checkpoint
     if opt.evaluate_only and checkpoint:
-        run = TrainedOn(checkpoint.options["data_dir"], checkpoint.classes, checkpoint.options["cv_id"] or 0)
+        run = RunDataInfo(checkpoint.options["data_dir"], checkpoint.classes, checkpoint.options["cv_id"] or 0)
         data = evaluation_data(opt, history, run)
     elif opt.evaluate_only:
         classes = initial.export.classes if initial.export else None if opt.classes else hub_classes(opt.arch)
-        data = evaluation_data(opt, history, TrainedOn(None, classes, 0) if classes else None)
+        data = evaluation_data(opt, history, RunDataInfo(None, classes, 0) if classes else None)
     else:
         data = training_data(opt, history)
-        if initial.other_fold and history.draw and not initial.is_resume:
+        if initial.other_fold and history.assignment and not initial.is_resume:
             digests = np.concatenate([data.train.digests, data.val.digests])
-            if np.isin(digests, history.draw.digests).mean() < 0.5:
+            if np.isin(digests, history.assignment.digests).mean() < 0.5:
                 raise UserError(
                     f"{initial.other_fold.file} is a fold of a different experiment, on other images. "
                     "Use a new --save_dir."
                 )
     data = data.with_outputs(_count_outputs(opt, data.classes))
     has_unnamed_teacher_logits = initial.teacher and not initial.teacher.metadata and opt.teacher_logit_weight
-    if has_unnamed_teacher_logits and data.has_open_order and opt.dataset != "imagenet" and not initial.is_resume:
-        raise open_order(data.classes, "the teacher's")
+    if (
+        has_unnamed_teacher_logits
+        and data.has_ambiguous_class_order
+        and opt.dataset != "imagenet"
+        and not initial.is_resume
+    ):
+        raise class_order_error(data.classes, "the teacher's")
     return data
 
 

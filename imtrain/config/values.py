@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from imtrain.config.options import PATH_FLAGS
-from imtrain.models.user_file import LOCAL_DIR, names_python_file, split_reference
+from imtrain.models.user_file import LOCAL_DIR, is_model_file, split_reference
 from imtrain.system.errors import FlagError
 from imtrain.system.files import with_lists
 from imtrain.system.sizes import PlainSize, Size
@@ -69,7 +69,7 @@ def absolute_paths(values: Mapping[str, Any], data_dir: str | None) -> dict[str,
 def architecture(text: str) -> str:
     if text.startswith(LOCAL_DIR):
         return LOCAL_DIR + path(text.removeprefix(LOCAL_DIR))
-    if not names_python_file(text):
+    if not is_model_file(text):
         return text
     file, name = split_reference(text)
     return f"{os.path.normpath(file)}:{name}"

@@ -27,7 +27,7 @@ import torch
 from imtrain.distributed.signals import STOP_SIGNALS
 from imtrain.system import linux
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import core_share, worker_count
+from imtrain.system.hardware import cores_per_rank, worker_count
 
 log = logging.getLogger("imtrain")
 
@@ -173,7 +173,7 @@ class WorkerPool:
         gc.freeze()  # Collecting the parent's objects would copy their pages and free the parent's CUDA memory.
         for signal_number in STOP_SIGNALS:
             signal.signal(signal_number, signal.SIG_IGN)
-        linux.end_with_parent(parent_pid)
+        linux.exit_with_parent(parent_pid)
         self.queue.close()
         for worker in self.workers:
             worker.pipe.close()
@@ -205,7 +205,7 @@ def map_in_workers[T](function: Callable[[int], T], count: int, per_task: int = 
     def run_chunk(start: int) -> list[T]:
         return [function(index) for index in range(start, min(start + per_task, count))]
 
-    with contextlib.closing(WorkerPool(run_chunk, worker_count(min(core_share(), count // per_task)))) as pool:
+    with contextlib.closing(WorkerPool(run_chunk, worker_count(min(cores_per_rank(), count // per_task)))) as pool:
         task_ids: deque[int] = deque()
         for start in range(0, count, per_task):
             task_ids.append(pool.submit(start))

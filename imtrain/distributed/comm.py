@@ -20,7 +20,7 @@ from imtrain.distributed.launch import is_under_torchrun
 from imtrain.system import linux
 from imtrain.system.devices import CPU, UnusableGpuError, choose_device
 from imtrain.system.errors import UserError
-from imtrain.system.hardware import core_share, is_forked_child
+from imtrain.system.hardware import cores_per_rank, is_forked_child
 
 CHUNK_BYTES = 2**28  # MPI and Gloo count bytes in 32 bits.
 LARGE_TENSOR_BYTES = 2**16
@@ -190,7 +190,7 @@ class ProcessGroup:
         local_ranks = [rank for rank, (host, _) in enumerate(everyone) if host == name]
         if gpu is None and self.size > 1 and torch.cuda.is_available():
             gpu = local_ranks.index(self.rank) % torch.cuda.device_count()
-        cores = core_share([everyone[rank][1] for rank in local_ranks])
+        cores = cores_per_rank([everyone[rank][1] for rank in local_ranks])
         try:
             self.node = Node(name, len(local_ranks), cores, CPU if cpu_only else choose_device(gpu))
         except UnusableGpuError as error:

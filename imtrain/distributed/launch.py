@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 
-from imtrain.system.errors import UserError, first_line, some_of
+from imtrain.system.errors import UserError, first_line, join_first_few
 
 log = logging.getLogger("imtrain")
 
@@ -191,7 +191,7 @@ def _wait_for_ranks(store: dist.Store, launch: Launch, master_address: str, time
             elif store.check([f"token/{rank}"]):
                 token = store.get(f"token/{rank}").decode()
                 store.set(f"reply/{token}", attempt)
-        waited, ranks = time.monotonic() - started, some_of(list(map(str, sorted(missing))))
+        waited, ranks = time.monotonic() - started, join_first_few(list(map(str, sorted(missing))))
         if missing and waited > timeout:
             raise TimeoutError(f"rank {ranks} did not join")
         if missing and waited > WARN_AFTER_SECONDS and not has_warned:

@@ -25,14 +25,14 @@ from imtrain.models.libraries import (
     build_torchvision,
     find_timm_model,
     is_from_hub,
-    published_settings,
+    pretrained_settings,
     torchvision_builder,
 )
-from imtrain.models.user_file import load_py_module_from_path, local_imports, names_python_file, split_reference
+from imtrain.models.user_file import is_model_file, load_py_module_from_path, local_imports, split_reference
 from imtrain.models.weights import Weights, load_weights
-from imtrain.system.devices import explaining_out_of_memory
-from imtrain.system.errors import UserError, first_line, some_of
-from imtrain.system.files import one_at_a_time
+from imtrain.system.devices import explain_out_of_memory
+from imtrain.system.errors import UserError, first_line, join_first_few
+from imtrain.system.files import cache_lock
 from imtrain.system.sizes import PlainSize, Size
 
 log = logging.getLogger("imtrain")
@@ -63,12 +63,12 @@ class Architecture:
 
         `options` is passed to a model file whose constructor has an `opt` parameter.
         """
-        if names_python_file(self.arch):
+        if is_model_file(self.arch):
             model = self._from_file(options)
         elif self.model_argv:
             raise UserError(f"unknown flag {self.model_argv[0]}. Only a model file can take additional flags.")
         else:
-            download_lock = one_at_a_time("download") if pretrained else contextlib.nullcontext()
+            download_lock = cache_lock("download") if pretrained else contextlib.nullcontext()
             with self._explain_failures(), download_lock:
                 model = self._from_library(pretrained)
         _configure_batch_norm(model, eps=self.bn_eps)
@@ -134,7 +134,7 @@ def _select_logits(model: nn.Module, inputs: Any, output: Any, classes: int) -> 
 
 def check_arch(arch: str) -> None:
     """Raise a UserError for an unknown architecture, without building the model."""
-    if names_python_file(arch):
+    if is_model_file(arch):
         file, _ = split_reference(arch)
         if not file.is_file():
             raise UserError(f"there is no model file {file}. Check the path.")
@@ -156,7 +156,7 @@ def build_model(
     pretrained = opt.pretrained and weights is None
     model = architecture.build(vars(opt), pretrained)
     if pretrained:
-        pretrained_classes = published_settings(architecture.arch)["num_classes"]
+        pretrained_classes = pretrained_settings(architecture.arch)["num_classes"]
         has_new_head = pretrained_classes != classes
         if has_new_head:
             log.info("The pretrained head has %d classes, so it was reset for %d.", pretrained_classes, classes)
@@ -227,7 +227,7 @@ def place_model(model: nn.Module, device: torch.device, sizes: Iterable[Size], r
         if inputs and _has_1x1_output(conv, inputs[0]):
             small_convs[conv_names[conv]] = conv
 
-    with explaining_out_of_memory(OUT_OF_MEMORY_ADVICE.format(role=role)):
+    with explain_out_of_memory(OUT_OF_MEMORY_ADVICE.format(role=role)):
         model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     with forward_hooks(conv_names, record_if_small):
         counts = {str(size): _count_outputs_in_any_format(model, size, role) for size in sorted(set(sizes))}
@@ -240,7 +240,7 @@ def place_model(model: nn.Module, device: torch.device, sizes: Iterable[Size], r
             "These convolutions of the %s output 1x1 maps, so they skip the kernel elements that cover only padding, "
             "which is faster and gives the same result: %s",
             role,
-            some_of(list(small_convs)),
+            join_first_few(list(small_convs)),
         )
     return counts.popitem()[1]
 
@@ -268,7 +268,7 @@ def _make_input_contiguous(model: nn.Module, inputs: tuple[Tensor, ...]) -> Tens
 
 def _count_outputs(model: nn.Module, size: Size, role: str) -> int:
     try:
-        with torch.no_grad(), explaining_out_of_memory(OUT_OF_MEMORY_ADVICE.format(role=role)):
+        with torch.no_grad(), explain_out_of_memory(OUT_OF_MEMORY_ADVICE.format(role=role)):
             logits = model.eval()(probe_images(model, size))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise _forward_error(first_line(error).rstrip("."), size, role) from error

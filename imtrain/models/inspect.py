@@ -73,7 +73,7 @@ def _require_head(model: nn.Module, classes: int, flag: str) -> list[str]:
     raise UserError(f"{flag} finds no head: the model does not end in a layer with {classes} outputs. Remove the flag.")
 
 
-def head_gives_the_logits(model: nn.Module, classes: int, size: Size) -> bool:
+def head_outputs_logits(model: nn.Module, classes: int, size: Size) -> bool:
     """Return whether the head's output is the model's output.
 
     Only such a head can be initialised to zero. SqueezeNet's is followed by a ReLU, which would block its gradient.
@@ -86,15 +86,15 @@ def head_gives_the_logits(model: nn.Module, classes: int, size: Size) -> bool:
 
 
 @torch.no_grad()
-def zero_head(model: nn.Module, classes: int, shares: np.ndarray | None = None) -> None:
+def zero_head(model: nn.Module, classes: int, priors: np.ndarray | None = None) -> None:
     """Initialise the head to zero.
 
-    For multi-label data, `shares` is the fraction of images with each label. The bias then predicts these priors.
+    For multi-label data, `priors` is the fraction of images with each label. The bias then predicts these priors.
     """
     for name in _require_head(model, classes, "--zero_head"):
         parameter = model.get_parameter(name).zero_()
-        if shares is not None and name.endswith("bias"):
-            parameter.copy_(torch.from_numpy(shares).logit(1e-4))
+        if priors is not None and name.endswith("bias"):
+            parameter.copy_(torch.from_numpy(priors).logit(1e-4))
 
 
 def head_input(model: nn.Module, images: Tensor, classes: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from imtrain.models.cifar import BLOCKS_PER_STAGE
 from imtrain.models.inspect import find_head
-from imtrain.models.user_file import LOCAL_DIR, names_python_file
+from imtrain.models.user_file import LOCAL_DIR, is_model_file
 from imtrain.system.errors import UserError, first_line, suggestion
 from imtrain.system.sizes import Size
 
@@ -18,12 +18,12 @@ HF_HUB = ("timm:hf-hub:", "timm:hf_hub:")
 HUB_WEIGHTS = "model.safetensors"
 
 
-def published_settings(arch: str) -> dict[str, Any]:
+def pretrained_settings(arch: str) -> dict[str, Any]:
     """Return the number of classes and the preprocessing of an architecture's pretrained weights, by flag name."""
     if arch.startswith(TIMM):
         if settings := timm_settings(arch):
             return settings
-    elif arch not in BLOCKS_PER_STAGE and not names_python_file(arch):
+    elif arch not in BLOCKS_PER_STAGE and not is_model_file(arch):
         return _torchvision_settings(arch)
     raise UserError(f"{arch} has no published weights. Pass a weights file instead of the pretrained flag.")
 
@@ -45,7 +45,7 @@ def is_from_hub(arch: str) -> bool:
     return arch.startswith((*HF_HUB, LOCAL_DIR))
 
 
-def names_weights(arch: str) -> bool:
+def has_pretrained_tag(arch: str) -> bool:
     """Return whether the name selects specific pretrained weights, as `timm:resnet18.a1_in1k` does."""
     return is_from_hub(arch) or (arch.startswith(TIMM) and "." in arch)
 

@@ -13,7 +13,7 @@ import safetensors
 import torch
 from torch.serialization import MAGIC_NUMBER, StorageType, get_unsafe_globals_in_checkpoint, safe_globals
 
-from imtrain.system.errors import UserError, first_line, some_of
+from imtrain.system.errors import UserError, first_line, join_first_few
 from imtrain.system.files import Retrier, is_transient
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -62,7 +62,7 @@ def read_tensor_file(path: Path | str) -> TensorFile:
     return file
 
 
-def holds_code(path: Path | str, name: str) -> UserError:
+def unsafe_object_error(path: Path | str, name: str) -> UserError:
     """Return the error for a file that cannot be used without unpickling the named object."""
     return UserError(f"{path} contains a Python object ({name}), and loading it could run code. {RESAVE_ADVICE}")
 
@@ -92,7 +92,7 @@ def _check_zip(data: bytes, path: Path) -> None:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         entries = archive.infolist()
         if any(entry.filename.endswith("/constants.pkl") for entry in entries):
-            raise holds_code(path, "a TorchScript program")
+            raise unsafe_object_error(path, "a TorchScript program")
         has_checksums = any(entry.CRC for entry in entries)  # torch can be told not to write them.
         # torch treats an entry that is flagged as a folder as empty, and leaves its tensor uninitialised.
         has_folder_flag = any(entry.external_attr & ZIP_FOLDER_ATTRIBUTE and entry.file_size for entry in entries)
@@ -114,7 +114,7 @@ def _load_with_stubs(data: bytes, path: Path) -> TensorFile:
             content = torch.load(io.BytesIO(data), "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if objects:  # A stub does not fit, or torch blocks the module outright, as it does with `os`.
-            raise holds_code(path, some_of(objects)) from error
+            raise unsafe_object_error(path, join_first_few(objects)) from error
         raise
     return TensorFile(content, {}, tuple(objects))
 

@@ -18,7 +18,7 @@ from imtrain.system.startup import SCRIPT_NAMES, import_file, scripts_folder
 LOCAL_DIR = "timm:local-dir:"  # Like a model file, this kind of --arch contains a path.
 
 
-def names_python_file(reference: str) -> bool:
+def is_model_file(reference: str) -> bool:
     return reference.endswith(".py") or ".py:" in reference
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from imtrain.models.inspect import find_head
 from imtrain.models.libraries import adapt_with_timm
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 
 log = logging.getLogger("imtrain")
 
@@ -54,7 +54,7 @@ def load_weights(model: nn.Module, weights: Weights, classes: int, may_reset_hea
     match = comparison.match
     _log_ignored(match, comparison.unexpected, file)
     if reset := [*comparison.missing, *comparison.wrong_shape]:
-        log.info("%s has no head for %d classes, so these were reset: %s", file, classes, some_of(reset))
+        log.info("%s has no head for %d classes, so these were reset: %s", file, classes, join_first_few(reset))
     stored = {name: value for name, value in match.state.items() if name not in comparison.wrong_shape}
     model.load_state_dict({key: stored.get(match.normalise(key), value) for key, value in model.state_dict().items()})
     return bool(reset)
@@ -128,7 +128,7 @@ def _log_ignored(match: _KeyMatch, unexpected: list[str], file: str) -> None:
         location = f"under {match.file_prefix.removesuffix('.')}" if match.file_prefix else "at the top level"
         depth = match.file_prefix.count(".") + 1
         modules = dict.fromkeys(".".join(key.split(".")[:depth]) for key in ignored)
-        log.info("The model's weights are %s in %s. Ignored: %s", location, file, some_of(list(modules)))
+        log.info("The model's weights are %s in %s. Ignored: %s", location, file, join_first_few(list(modules)))
 
 
 # Checking that the tensors fit

@@ -12,12 +12,12 @@ from imtrain.data.readers.holdout import DataHistory
 from imtrain.data.transforms import Preprocessing
 from imtrain.migrations import migrate_checkpoint
 from imtrain.models.build import Architecture, place_model
-from imtrain.models.tensor_files import holds_code, read_tensor_file
-from imtrain.models.user_file import names_python_file
+from imtrain.models.tensor_files import read_tensor_file, unsafe_object_error
+from imtrain.models.user_file import is_model_file
 from imtrain.models.weights import Weights, all_tensors, load_weights
 from imtrain.system.errors import UserError
 from imtrain.system.files import atomic_write
-from imtrain.system.settings import restored_generators
+from imtrain.system.settings import preserve_rng_state
 from imtrain.system.sizes import Size
 from imtrain.tasks import Task, get_task
 
@@ -67,7 +67,7 @@ class Checkpoint(Metadata):
         content = {"format_version": FORMAT_VERSION, **vars(self)}
         content["architecture"] = dataclasses.asdict(self.architecture)
         content["preprocessing"] = dataclasses.asdict(self.preprocessing)
-        content["history"] = self.history.content() if self.history else None
+        content["history"] = self.history.state_dict() if self.history else None
         del content["file"], content["names_hash"], content["has_16_bit_scale"]
         if self.live_state_dict is None:
             del content["live_state_dict"]
@@ -78,7 +78,7 @@ class Checkpoint(Metadata):
         fields = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
         fields["architecture"] = Architecture(**content["architecture"])
         fields["preprocessing"] = Preprocessing(**content["preprocessing"])
-        fields["history"] = DataHistory.of(content["history"]) if content["history"] else None
+        fields["history"] = DataHistory.from_state_dict(content["history"]) if content["history"] else None
         return cls(**fields, file=str(file))
 
     def without_tensors(self) -> "Checkpoint":
@@ -98,7 +98,7 @@ class Checkpoint(Metadata):
     def trusted_arch(self, given: str | None, flag: str = "--arch") -> str:
         """Return the architecture to build. A Python file is run only if the user names it."""
         stored = self.architecture.arch
-        if given is None and names_python_file(stored):
+        if given is None and is_model_file(stored):
             raise UserError(f"the checkpoint's model comes from a Python file. If you trust it, pass {flag} {stored}")
         return given or stored
 
@@ -110,7 +110,7 @@ class Checkpoint(Metadata):
 
     def build_model_on(self, device: torch.device, arch: str | None, size: Size) -> nn.Module:
         """The same on a device, and without using up the global random generators."""
-        with restored_generators():
+        with preserve_rng_state():
             model = self.build_model(arch)
             place_model(model, device, [size], f"model of {Path(self.file).name}")
         return model
@@ -132,7 +132,7 @@ class ExportMetadata(NamedTuple):
             json.loads(metadata["classes"]),
             Preprocessing(**json.loads(metadata["preprocessing"])),
             get_task({"multi_label": json.loads(metadata.get("multi_label", "false"))}),
-            DataHistory.of_text(metadata[HISTORY_KEY]) if HISTORY_KEY in metadata else None,
+            DataHistory.from_json(metadata[HISTORY_KEY]) if HISTORY_KEY in metadata else None,
         )
 
 
@@ -156,7 +156,7 @@ def read_weights(file: Path | str) -> WeightsFile:
         weights = Weights(dict(all_tensors(content)), str(file), has_exact_names=export is not None)
         return WeightsFile(weights, export=export)
     if objects:  # These were not unpickled, so a run could not be resumed correctly.
-        raise holds_code(file, objects[0])
+        raise unsafe_object_error(file, objects[0])
     if version > FORMAT_VERSION:
         raise UserError(f"{file} has format_version {version}, which is newer than this release. Update imtrain.")
     checkpoint = Checkpoint.from_dict(migrate_checkpoint(content), file)

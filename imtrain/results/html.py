@@ -13,7 +13,7 @@ import numpy as np
 from imtrain.data.decode import UnreadableImageError, full_box
 from imtrain.data.formats import to_pillow
 from imtrain.data.readers.split import Split
-from imtrain.data.transforms import strongest_shrink
+from imtrain.data.transforms import max_reduction
 from imtrain.metrics import TIMES_AND_COUNTS, Metrics, split_column
 from imtrain.results.evaluation import Evaluation
 from imtrain.system.sizes import ceil_div
@@ -139,7 +139,7 @@ class Mistake(NamedTuple):
 def _thumbnail(split: Split, index: int) -> str:
     with contextlib.suppress(UnreadableImageError):  # The file may have gone since it was evaluated.
         picture = split.open(index)
-        shrink = strongest_shrink(max(picture.height, picture.width), THUMBNAIL_SIZE)
+        shrink = max_reduction(max(picture.height, picture.width), THUMBNAIL_SIZE)
         image = to_pillow(picture.region(full_box(picture), shrink))
         image.thumbnail((THUMBNAIL_SIZE, THUMBNAIL_SIZE))
         image.save(encoded := io.BytesIO(), "JPEG", quality=85)

@@ -12,15 +12,15 @@ from imtrain.config.options import Options
 from imtrain.data.pixel_range import describe_range
 from imtrain.data.readers.holdout import conflicting_labels
 from imtrain.data.readers.load import DataSplits
-from imtrain.data.readers.split import SPLIT_WORDS
+from imtrain.data.readers.split import SPLIT_LONG_NAMES
 from imtrain.distributed.comm import ProcessGroup
 from imtrain.distributed.launch import may_be_restarted
 from imtrain.metrics import Metrics, class_metrics, format_metric, wilson_interval
-from imtrain.models.user_file import names_python_file
+from imtrain.models.user_file import is_model_file
 from imtrain.results.evaluation import Evaluation, Results
 from imtrain.results.run_dir import BEST, LEFT_OUT, LOG, RunDir
 from imtrain.system.devices import device_name
-from imtrain.system.errors import some_of
+from imtrain.system.errors import join_first_few
 from imtrain.system.hardware import worker_count
 from imtrain.tasks import get_task
 
@@ -43,7 +43,7 @@ def log_setup(opt: Options, data: DataSplits, comm: ProcessGroup) -> None:
         log.info("%s", note)
     for split, images, reason in data.left_out:
         count = f"{len(images):,}"
-        log.info("Left out: %s %s images. For each, %s (see %s).", count, SPLIT_WORDS[split], reason, LEFT_OUT)
+        log.info("Left out: %s %s images. For each, %s (see %s).", count, SPLIT_LONG_NAMES[split], reason, LEFT_OUT)
     if opt.pixel_range:
         log.info("%s Use --pixel_range to change that.", describe_range(opt.pixel_range))
     if comm.is_main:
@@ -113,7 +113,7 @@ def log_stopped(opt: Options, position: str) -> None:
 
 def log_finished(opt: Options, run_dir: RunDir, results: Results) -> None:
     command = [sys.executable, "-m", "imtrain.predict", str(run_dir / BEST), "IMAGES"]
-    if names_python_file(opt.arch):
+    if is_model_file(opt.arch):
         command += ["--arch", opt.arch]
     value = format_metric(opt.best_metric, results.reported.metrics[opt.best_metric])
     log.info("Best %s %s, in epoch %d. To predict with it, run:", opt.best_metric, value, results.best_epoch + 1)
@@ -134,7 +134,7 @@ def diagnose(evaluation: Evaluation, opt: Options, data: DataSplits) -> list[str
     metrics, classes = evaluation.metrics, evaluation.split.classes
     by_class = class_metrics(evaluation.outputs, len(classes))
     never = [classes[label] for label in np.flatnonzero((by_class.images > 0) & np.isnan(by_class.precision))]
-    findings = [f"These classes were never predicted: {some_of(never)}."] if never else []
+    findings = [f"These classes were never predicted: {join_first_few(never)}."] if never else []
     is_rebalanced = opt.class_weights or opt.class_balanced
     if "top1" not in metrics:
         remedy = "Lower --threshold when predicting, or try more --epochs"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from imtrain.config.options import Options
-from imtrain.data.readers.load import MAX_GIVEN_IMAGES, DataSplits
+from imtrain.data.readers.load import MAX_HASHED_IMAGES, DataSplits
 from imtrain.data.readers.split import Split
 from imtrain.data.workers import WorkerPool
 from imtrain.metrics import NO_PREDICTION, Outputs, average_precisions, class_metrics, format_metric
@@ -160,7 +160,7 @@ def _write_image_list(file: Path, last_column: str, splits: list[tuple[Split, st
 def write_split_files(run_dir: RunDir, data: DataSplits, data_dir: str | None) -> None:
     """Write split.csv, unless it would only repeat a very large given split, and left_out.csv."""
     used = [(split, "train" if data.evaluates_training_images else name) for name, split in data.splits.items()]
-    is_worth_listing = data.is_drawn or all(len(split) <= MAX_GIVEN_IMAGES for split, _ in used)
+    is_worth_listing = data.has_holdout or all(len(split) <= MAX_HASHED_IMAGES for split, _ in used)
     _write_image_list(run_dir / SPLIT, "split", used if is_worth_listing else [], data_dir)
     _write_image_list(run_dir / LEFT_OUT, "reason", [(each.images, each.reason) for each in data.left_out], data_dir)
 

@@ -8,7 +8,7 @@ from typing import Any
 from imtrain.config.options import Options
 from imtrain.data.readers.holdout import DataHistory
 from imtrain.migrations import migrate_done_record
-from imtrain.models.user_file import names_python_file, split_reference
+from imtrain.models.user_file import is_model_file, split_reference
 from imtrain.results.checkpoint import Checkpoint, Metadata
 from imtrain.results.run_dir import DONE, LATEST, RunDir
 from imtrain.system.errors import UserError
@@ -42,7 +42,7 @@ def _essential(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def _comparable(name: str, value: Any) -> Any:
     """A model file may have moved with its checkout, and a config file may give a tuple as a list."""
-    if name.endswith("arch") and value and names_python_file(value):
+    if name.endswith("arch") and value and is_model_file(value):
         file, attribute = split_reference(value)
         return f"{file.name}:{attribute}"
     return with_lists(value)
@@ -106,8 +106,8 @@ def write_done_record(
     """It stores the options as parsed, so that running the command again can compare them before any work."""
     chosen = {name: getattr(opt, name) for name in opt.chosen}
     record = {"status": "finished", "epochs": epochs, **result, "options": _essential(vars(args)), "chosen": chosen}
-    if history.draw:
-        record["experiment"] = history.draw.experiment
+    if history.assignment:
+        record["experiment"] = history.assignment.experiment
     save_pyobj(run_dir / DONE, record)
 
 

@@ -56,7 +56,7 @@ def choose_device(gpu: int | None = None) -> torch.device:
     return torch.device("cuda", gpu)
 
 
-def named_device(name: torch.device | str | int) -> torch.device:
+def resolve_device(name: torch.device | str | int) -> torch.device:
     """Resolve a device argument as torch would, and check that the device is usable."""
     try:
         device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
@@ -89,7 +89,7 @@ def device_name(device: torch.device) -> str:
 
 
 @contextlib.contextmanager
-def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+def explain_out_of_memory(remedy: str) -> Iterator[None]:
     """Turn an out-of-memory error into a UserError that ends with `remedy`."""
     try:
         yield

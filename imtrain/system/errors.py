@@ -36,7 +36,7 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def some_of(names: Sequence[str], limit: int = 5) -> str:
+def join_first_few(names: Sequence[str], limit: int = 5) -> str:
     """Join the first few names for a message, and count the rest."""
     listed = ", ".join(names[:limit])
     return f"{listed} and {len(names) - limit:,} more" if len(names) > limit else listed

@@ -243,13 +243,13 @@ def _format_csv(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def csv_text(rows: Iterable[Sequence[object]], keeps_ids: bool = False) -> str:
+def csv_text(rows: Iterable[Sequence[object]], keep_ids: bool = False) -> str:
     """Format rows as CSV, with spreadsheet formulas escaped.
 
-    `keeps_ids` leaves IDs such as -1 and -x7Qz unescaped, so that programs can match them. They cannot call a function.
+    `keep_ids` leaves IDs such as -1 and -x7Qz unescaped, so that programs can match them. They cannot call a function.
     """
     return _format_csv(
-        (cell if keeps_ids and PLAIN_ID.fullmatch(str(cell)) else _escape_formula(cell) for cell in row) for row in rows
+        (cell if keep_ids and PLAIN_ID.fullmatch(str(cell)) else _escape_formula(cell) for cell in row) for row in rows
     )
 
 
@@ -266,7 +266,7 @@ def write_columns(path: Path, header: list[str], columns: Iterable[list[str]]) -
 
 
 @contextlib.contextmanager
-def one_at_a_time(name: str) -> Iterator[None]:
+def cache_lock(name: str) -> Iterator[None]:
     """Serialise work on the cache folder, such as a download. Later processes wait, and then find the work done."""
     file = cache_dir() / f"{name}{LOCK}"
     # A lock that covers only one node is enough here: at worst, the work is done twice.

@@ -14,7 +14,7 @@ DEFAULT_MAX_WORKERS = 64  # The one process that consumes their results cannot k
 FILES_PER_WORKER = 3
 
 
-def core_share(masks: list[set[int]] | None = None) -> int:
+def cores_per_rank(masks: list[set[int]] | None = None) -> int:
     """Return the number of cores for this rank, given the affinity masks of all ranks on its node."""
     usable = linux.usable_cores()
     masks = masks or [usable]

@@ -169,7 +169,7 @@ def message_sockets() -> tuple[socket.socket, socket.socket]:
     return sender, receiver
 
 
-def end_with_parent(parent: int) -> None:
+def exit_with_parent(parent: int) -> None:
     """Make this process exit when its parent does, even if the parent is killed or this process is busy."""
 
     def watch() -> None:
@@ -196,7 +196,7 @@ def keep_small_buffers() -> None:
 
 
 @contextlib.contextmanager
-def keeping_large_buffers() -> Iterator[None]:
+def keep_large_buffers() -> Iterator[None]:
     """Make malloc keep all freed memory. By default it unmaps large tensors, so every step pays for page faults."""
     _tune_malloc({M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1})
     try:

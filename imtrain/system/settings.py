@@ -37,13 +37,13 @@ def use_deterministic_kernels() -> None:
     torch.use_deterministic_algorithms(True)
 
 
-def keeping_freed_memory(device: torch.device) -> contextlib.AbstractContextManager[None]:
+def keep_freed_memory(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """When computing on the CPU, keep the memory of freed tensors for reuse inside a `with` block."""
-    return linux.keeping_large_buffers() if device.type == "cpu" else contextlib.nullcontext()
+    return linux.keep_large_buffers() if device.type == "cpu" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def restored_generators() -> Iterator[None]:
+def preserve_rng_state() -> Iterator[None]:
     """Restore the state of the global random generators after the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # Avoid initialising CUDA.
@@ -96,7 +96,7 @@ def torch_defaults() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def only_run_in_process() -> Iterator[None]:
+def single_run_guard() -> Iterator[None]:
     """Allow one run at a time per process. Two would share the random generators, the logger and the POSIX locks."""
     if not _TRAINING_LOCK.acquire(blocking=False):
         raise UserError("imtrain.train() is already running in this process. Start each run in a separate process.")
@@ -107,10 +107,10 @@ def only_run_in_process() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def restored_settings() -> Iterator[None]:
+def preserve_settings() -> Iterator[None]:
     """Restore the caller's environment, torch settings, random generators and logging after the block."""
     logger = logging.getLogger("imtrain")
-    with contextlib.ExitStack() as undo, restored_generators():
+    with contextlib.ExitStack() as undo, preserve_rng_state():
         undo.callback(_restore_environment, dict(os.environ))
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)

@@ -14,16 +14,16 @@ from types import ModuleType
 SCRIPT_NAMES = ("global_utils", "utils", "train")  # Each script imports only those before it.
 
 
-def collect_rarely() -> None:
+def reduce_gc() -> None:
     """Make garbage collection rare. At the default threshold, importing torch and timm takes a third longer."""
     gc.set_threshold(100_000)
 
 
 @contextlib.contextmanager
-def collecting_rarely() -> Iterator[None]:
+def reduced_gc() -> Iterator[None]:
     """Make garbage collection rare inside the block, and then restore the caller's threshold."""
     before = gc.get_threshold()
-    collect_rarely()
+    reduce_gc()
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ from imtrain.distributed.comm import ProcessGroup
 from imtrain.results.checkpoint import Checkpoint, Metadata, read_checkpoint, save_checkpoint
 from imtrain.results.resume import log_changed_options
 from imtrain.results.run_dir import BEST, RunDir
-from imtrain.system.errors import DataError, UserError, some_of
+from imtrain.system.errors import DataError, UserError, join_first_few
 from imtrain.system.files import Retrier
 from imtrain.training.amp import GradScaler, ema_precision
 from imtrain.training.optimizers import load_optimizer_state
@@ -60,7 +60,7 @@ class ExtraParameters:
         if differing := sorted({name for name, _ in saved ^ current}):
             raise UserError(
                 f"a resumed run cannot change the parameters that are trained with the model "
-                f"({some_of(differing, 2)}), such as a teacher's feature projections. "
+                f"({join_first_few(differing, 2)}), such as a teacher's feature projections. "
                 "Use the original options, or a new --save_dir."
             )
         self.module.load_state_dict(state, strict=False)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from imtrain.config.options import Options
 from imtrain.models.build import Architecture, place_model
 from imtrain.models.inspect import FeatureTap, probe_images
-from imtrain.models.libraries import names_weights, published_settings
+from imtrain.models.libraries import has_pretrained_tag, pretrained_settings
 from imtrain.models.weights import load_weights
 from imtrain.results.checkpoint import Metadata, WeightsFile
 from imtrain.system.errors import UserError
@@ -148,7 +148,7 @@ def teacher_preprocessing(opt: Options, file: WeightsFile | None) -> dict[str, A
         return dataclasses.asdict(file.metadata.preprocessing)
     arch = opt.teacher_arch
     with teacher_errors():
-        return published_settings(arch) if arch and (opt.teacher_pretrained or names_weights(arch)) else None
+        return pretrained_settings(arch) if arch and (opt.teacher_pretrained or has_pretrained_tag(arch)) else None
 
 
 def _load_teacher(opt: Options, file: WeightsFile | None, student: Metadata) -> nn.Module:
@@ -166,7 +166,7 @@ def _load_teacher(opt: Options, file: WeightsFile | None, student: Metadata) -> 
         raise UserError(f"{opt.teacher_load_parameters_from} does not record its architecture. Pass --teacher_arch.")
     architecture = Architecture(arch, num_classes, opt.teacher_input_image_size or opt.input_image_size)
     if file is None:
-        _check_class_count(published_settings(arch)["num_classes"], opt)
+        _check_class_count(pretrained_settings(arch)["num_classes"], opt)
         return architecture.build(student.options, pretrained=True)
     model = architecture.build(student.options)
     _check_class_count(file.weights.classes_for(model) or num_classes, opt)

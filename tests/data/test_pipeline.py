@@ -5,7 +5,7 @@ import torch
 from helpers import NET, difference, inputs_seen, make_images, refusal, train
 from PIL import Image
 
-from imtrain.system.hardware import core_share
+from imtrain.system.hardware import cores_per_rank
 
 
 def test_data_depends_on_the_seed_and_not_on_workers_or_the_cache(base, tmp_path):
@@ -56,4 +56,4 @@ def test_dataloader_testing_needs_no_model(base, out):
 
 def test_there_is_a_worker_for_each_core(data, out):
     run = train(out, "--data_dir", data, "--input_image_size", 8, "--dataloader_testing", "--epochs", 1)
-    assert f" {min(core_share(), 64)} loader workers" in run.output
+    assert f" {min(cores_per_rank(), 64)} loader workers" in run.output

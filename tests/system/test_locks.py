@@ -43,7 +43,7 @@ def main(argv):
         print("started", flush=True)
         sys.stdin.read()
         for _ in range(10):
-            with files.one_at_a_time("counter"):
+            with files.cache_lock("counter"):
                 files.write_text(counter := Path(folder, "counter"), str(int(counter.read_text()) + 1))
 
 errors.run_command(main)

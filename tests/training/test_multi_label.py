@@ -13,7 +13,7 @@ from sklearn import metrics
 
 import imtrain
 from imtrain.data.mixup import Mixup, multi_hot
-from imtrain.data.readers.holdout import DataHistory, draw_parts
+from imtrain.data.readers.holdout import DataHistory, assign_folds
 from imtrain.data.readers.split import Contents, Names, Split
 from imtrain.losses import MultiLabelLoss
 from imtrain.metrics import Outputs
@@ -110,10 +110,10 @@ def test_every_tag_is_shared_evenly_between_the_folds():
         labels = -np.sort(-np.where(has, np.arange(12), -1), 1).astype(np.int32)
         split = Split.whole("", Names.of(["x"] * 1500), labels, list("abcdefghijkl"))
         split = Split(**vars(split) | {"contents": Contents(rng.permutation(1500), None)})
-        parts = draw_parts(split, 5, 0.1, DataHistory()).parts
+        parts = assign_folds(split, 5, 0.1, DataHistory()).fold_ids
         counts = np.array([has[parts == fold].sum(0) for fold in range(5)])
         assert (np.ptp(counts, axis=0) <= 2).all() and np.ptp(np.bincount(parts)) < 30
-        held_out = has[draw_parts(split, None, 0.2, DataHistory()).parts == 0].sum(0)
+        held_out = has[assign_folds(split, None, 0.2, DataHistory()).fold_ids == 0].sum(0)
         assert (np.abs(held_out - 0.2 * has.sum(0)) <= 1.5).all()
 
 

@@ -32,7 +32,7 @@ from imtrain.data.readers.index import IndexEntry, Listing, cache_file, cached_e
 from imtrain.data.readers.pack import SHARD_SUFFIX, Records
 from imtrain.data.readers.split import Names, Split, file_stamp
 from imtrain.data.readers.tables import Cell
-from imtrain.data.workers import map_in_workers, run_apart
+from imtrain.data.workers import map_in_workers, run_in_subprocess
 from imtrain.system.errors import UserError, first_line
 from imtrain.system.files import atomic_write, cache_dir
 
@@ -153,7 +153,7 @@ class Archives:
 
         def rebuild() -> IndexEntry:
             self._prepare_copies()
-            return run_apart(lambda: build(self._scan()))  # In a subprocess, so that its memory is returned.
+            return run_in_subprocess(lambda: build(self._scan()))  # In a subprocess, so that its memory is returned.
 
         kind = f"{ARCHIVES_KIND} {self.files} {kind}"
         return cached_entry(self.root, kind, rebuild, self.version, is_valid=lambda: not self._missing_copies())
@@ -266,7 +266,9 @@ class ArchiveTree(Tree):
             files = [source for source in listing.sources if os.path.isfile(source)]
             return listing._replace(sources=files, arrays={**listing.arrays, "members": members}).to_entry()
 
-        return cached_entry(folder, kind + self.cache_key, lambda: run_apart(build_entry), self.version + depends_on)
+        return cached_entry(
+            folder, kind + self.cache_key, lambda: run_in_subprocess(build_entry), self.version + depends_on
+        )
 
     def split(self, folder: Path, entry: IndexEntry) -> Split:
         members, records = entry.arrays["members"], self.records

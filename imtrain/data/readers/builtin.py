@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 
 from imtrain.data.readers.split import Names, Split
 from imtrain.system.errors import UserError, first_line
-from imtrain.system.files import cache_dir, one_at_a_time, writing_to
+from imtrain.system.files import cache_dir, cache_lock, writing_to
 
 PREPROCESSING: dict[str, dict[str, Any]] = {
     "demo": {"input_image_size": 32},
@@ -41,7 +41,7 @@ def torchvision_split(dataset: str, folder: Path, train: bool) -> Split:
 
     dataset_class = getattr(torchvision.datasets, TORCHVISION_CLASSES[dataset])
     try:
-        with one_at_a_time("download"):
+        with cache_lock("download"):
             if dataset == "fashion_mnist":
                 folder = _unpack_fashion_mnist(folder)
             source = dataset_class(folder, train=train, download=True)
@@ -92,7 +92,7 @@ def _draw_shape(radii: list[float], rng: random.Random) -> Image.Image:
 def demo_folder() -> Path:
     """Return the demo data set: class folders of coloured shapes, generated on first use."""
     folder, partial = cache_dir() / "demo-1", cache_dir() / "demo-1.partial"
-    with one_at_a_time("demo"), writing_to(folder):
+    with cache_lock("demo"), writing_to(folder):
         if not folder.exists():
             shutil.rmtree(partial, ignore_errors=True)
             rng = random.Random(0)

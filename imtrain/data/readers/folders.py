@@ -13,7 +13,7 @@ import numpy as np
 
 from imtrain.data.readers.index import IndexEntry, Listing, cached_entry
 from imtrain.data.readers.split import Split, is_split_name, normal_name, normal_number, sorted_classes, split_of
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
@@ -195,13 +195,13 @@ def check_folders_are_classes(names: list[str], root: Path) -> None:
     for outer, inner_names in children.items():
         if len(repeated := sorted(inner_names & children.keys() - {outer})) >= 2:
             raise UserError(
-                f"{root / outer} contains {some_of(repeated)} again, so it looks like a copy or a split. "
+                f"{root / outer} contains {join_first_few(repeated)} again, so it looks like a copy or a split. "
                 f"Skip it with --exclude '{outer}/*', or pass it as --val_dir. {override}"
             )
     counts = Counter(name for inner_names in children.values() for name in inner_names)
     if len(shared := sorted(name for name, count in counts.items() if count >= 2)) >= 2:
         raise UserError(
-            f"{some_of(list(children), 3)} have the same subfolders ({some_of(shared)}), so either level may be the "
+            f"{join_first_few(list(children), 3)} have the same subfolders ({join_first_few(shared)}), so either level may be the "
             f"classes. {override} If they are splits, pass one as --train_dir and one as --val_dir. "
             "If the subfolders are the classes, list the image paths in a --train_list. "
             "Skip masks and similar folders with --exclude '*/masks/*'."

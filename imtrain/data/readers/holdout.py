@@ -32,7 +32,7 @@ class FoldAssignment:
     """How a run divided its training images into folds, or into a hold-out and the rest."""
 
     digests: np.ndarray
-    parts: np.ndarray
+    fold_ids: np.ndarray
     """Each image's fold number."""
     folds: int | None
     """--num_cv_folds, or None for a hold-out."""
@@ -43,10 +43,10 @@ class FoldAssignment:
     def folds_of(self, digests: np.ndarray, default: int) -> np.ndarray:
         """The fold number of each digest, or `default` for an unknown one."""
         if np.array_equal(self.digests[: len(digests)], digests):
-            return self.parts[: len(digests)].copy()
+            return self.fold_ids[: len(digests)].copy()
         known, first = np.unique(self.digests, return_index=True)
         positions = np.minimum(np.searchsorted(known, digests), len(known) - 1)
-        return np.where(known[positions] == digests, self.parts[first[positions]], default).astype(np.int32)
+        return np.where(known[positions] == digests, self.fold_ids[first[positions]], default).astype(np.int32)
 
     def extended_by(self, other: "FoldAssignment | None") -> "FoldAssignment":
         """Add the images that only `other` has, so that an image keeps its fold if it is removed and restored."""
@@ -54,7 +54,7 @@ class FoldAssignment:
             return self
         is_new = ~np.isin(other.digests, self.digests)
         digests = np.concatenate([self.digests, other.digests[is_new]])
-        fold_ids = np.concatenate([self.parts, other.parts[is_new]])
+        fold_ids = np.concatenate([self.fold_ids, other.fold_ids[is_new]])
         return FoldAssignment(digests, fold_ids, self.folds, self.fraction, self.experiment)
 
 
@@ -66,10 +66,10 @@ class DataHistory:
     """The sorted digests of those images."""
     seen_by_name: tuple[str, ...] = ()
     """The `names_fingerprint` of each training split that was too large to hash."""
-    draw: FoldAssignment | None = None
+    assignment: FoldAssignment | None = None
 
     @classmethod
-    def of_training_on(cls, train: Split, assignment: FoldAssignment | None = None) -> "DataHistory":
+    def from_training_split(cls, train: Split, assignment: FoldAssignment | None = None) -> "DataHistory":
         if train.contents is None:
             return cls(seen_by_name=(train.names_fingerprint(),))
         return cls(np.unique(train.digests), (), assignment)
@@ -80,7 +80,7 @@ class DataHistory:
         for other in others:
             seen = np.union1d(seen, other.seen) if len(other.seen) else seen
             by_name.update(other.seen_by_name)
-        return DataHistory(seen, tuple(sorted(by_name)), self.draw)
+        return DataHistory(seen, tuple(sorted(by_name)), self.assignment)
 
     def has_seen(self, split: Split) -> np.ndarray:
         """A mask of the split's images that were trained on."""
@@ -88,19 +88,19 @@ class DataHistory:
             return np.ones(len(split), bool)
         return np.zeros(len(split), bool) if split.contents is None else np.isin(split.digests, self.seen)
 
-    def content(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """The form stored in checkpoints, which may contain tensors but not NumPy arrays."""
-        assignment = self.draw and {
-            "digests": torch.tensor(self.draw.digests),
-            "parts": torch.tensor(self.draw.parts),
-            "folds": self.draw.folds,
-            "fraction": self.draw.fraction,
-            "experiment": self.draw.experiment,
+        assignment = self.assignment and {
+            "digests": torch.tensor(self.assignment.digests),
+            "parts": torch.tensor(self.assignment.fold_ids),
+            "folds": self.assignment.folds,
+            "fraction": self.assignment.fraction,
+            "experiment": self.assignment.experiment,
         }
         return {"seen": torch.tensor(self.seen), "seen_by_name": list(self.seen_by_name), "draw": assignment}
 
     @classmethod
-    def of(cls, state: dict[str, Any]) -> "DataHistory":
+    def from_state_dict(cls, state: dict[str, Any]) -> "DataHistory":
         """Restore the history from a checkpoint."""
         assignment = None
         if stored := state["draw"]:
@@ -108,13 +108,13 @@ class DataHistory:
             assignment = FoldAssignment(digests, fold_ids, stored["folds"], stored["fraction"], stored["experiment"])
         return cls(state["seen"].numpy(), tuple(state["seen_by_name"]), assignment)
 
-    def text(self) -> str:
+    def to_json(self) -> str:
         """The JSON form stored in an export's metadata. It omits the fold assignment."""
         seen = base64.b64encode(self.seen.astype("<i8").tobytes()).decode()
         return json.dumps({"seen": seen, "seen_by_name": self.seen_by_name})
 
     @classmethod
-    def of_text(cls, metadata: str) -> "DataHistory":
+    def from_json(cls, metadata: str) -> "DataHistory":
         state = json.loads(metadata)
         return cls(np.frombuffer(base64.b64decode(state["seen"]), "<i8"), tuple(state["seen_by_name"]))
 
@@ -140,13 +140,13 @@ def connected_groups(digests: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return components
 
 
-def draw_parts(pool: Split, folds: int | None, fraction: float, history: DataHistory) -> FoldAssignment:
+def assign_folds(pool: Split, folds: int | None, fraction: float, history: DataHistory) -> FoldAssignment:
     """Assign each image to one of `folds` folds or, if that is None, hold out `fraction` of the images.
 
     Images keep the folds that `history` gives them, and other images that were trained on are never held out. The rest
     are stratified by class, in an order that depends only on their contents. Duplicates and groups stay together.
     """
-    digests, earlier = pool.digests, history.draw
+    digests, earlier = pool.digests, history.assignment
     fold_ids = earlier.folds_of(digests, UNASSIGNED) if earlier else np.full(len(pool), UNASSIGNED, np.int32)
     fold_ids[(fold_ids == UNASSIGNED) & history.has_seen(pool)] = ALWAYS_TRAINED
     if (is_new := fold_ids == UNASSIGNED).any():

@@ -20,7 +20,7 @@ from imtrain.data.decode import UnreadableImageError
 from imtrain.data.pixel_range import Extent, extent_of
 from imtrain.data.readers.split import MISSING, NO_STAMP, Contents, FileReader, Names, Split, content_digest, file_stamp
 from imtrain.data.workers import map_in_workers
-from imtrain.system.files import atomic_write, cache_dir, one_at_a_time
+from imtrain.system.files import atomic_write, cache_dir, cache_lock
 
 INDEX_VERSION = 3
 # The stamp of a younger file is not trusted: a second change within the clock's resolution would not alter it.
@@ -141,7 +141,7 @@ def cached_entry(
 ) -> IndexEntry:
     """Return the cached result of `build`. It is rebuilt if its sources or `depends_on` change, or `is_valid` fails."""
     file = cache_file("index", root, kind)
-    with one_at_a_time(file.stem):
+    with cache_lock(file.stem):
         arrays, metadata = entry = _read_entry(file)
         if metadata.get("depends_on") == depends_on and list(map(_stamp, metadata["sources"])) == metadata["stamps"]:
             if is_valid is None or is_valid():
@@ -212,7 +212,7 @@ def with_contents(split: Split) -> Split:
         return split
     file = cache_file("contents", split.root, split.kind)
     stale_marker = file.with_suffix(".stale")
-    with one_at_a_time(file.stem):
+    with cache_lock(file.stem):
         arrays, metadata = _read_entry(file)
         is_current = split.version is not None and metadata.get("version") == split.version
         if split.read_row is None:

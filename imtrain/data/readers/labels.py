@@ -20,7 +20,7 @@ from imtrain.data.readers.split import (
     split_of,
 )
 from imtrain.data.readers.tables import ID_HEADER, IMAGE_HEADER, Cell, ImageTest, Table, header_key, mostly_images
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 
 # These patterns match the result of `header_key`.
 LABEL_HEADER = re.compile(r"labels?")
@@ -61,7 +61,7 @@ class Columns(NamedTuple):
             "groups": [self.group],
         }
         names = {role: [table.name(c) for c in columns if c is not None] for role, columns in roles.items()}
-        items = [f"{role}: {some_of(each)}" for role, each in names.items() if each]
+        items = [f"{role}: {join_first_few(each)}" for role, each in names.items() if each]
         return "; ".join(items if self.labels else [*items, "labels: each image's folder"])
 
 
@@ -89,7 +89,7 @@ def is_boolean_column(table: Table, column: int) -> bool:
 
 def _describe(table: Table, columns: Iterable[int]) -> str:
     """List columns for an error message, each with its first cell."""
-    return some_of([f"{table.name(column)} ({table.columns[column][0]!r:.30})" for column in columns], 12)
+    return join_first_few([f"{table.name(column)} ({table.columns[column][0]!r:.30})" for column in columns], 12)
 
 
 def _ambiguous(table: Table, columns: list[int], role: str) -> UserError:

@@ -27,7 +27,7 @@ from imtrain.data.readers.labels import NoLabelsError
 from imtrain.data.readers.lists import ImageFinder, list_table, read_list
 from imtrain.data.readers.split import SPLITS, Reader, Split, class_key, is_split_name, split_of
 from imtrain.data.readers.tables import NotAnImageTableError
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 
 KAGGLE_LABELS, KAGGLE_DEPTH = "LOC_val_solution.csv", 4  # It is four levels above ILSVRC/Data/CLS-LOC/val.
 METADATA_STEM = "metadata"  # Hugging Face's name for the table inside a split's folder.
@@ -58,7 +58,7 @@ def _raise_unlabelled(tree: Tree, folder: Path, split: str) -> Split:
     if not tree.has_images(folder):
         raise UserError(f"there are no images in {folder}. Point --data_dir at a folder of class folders.")
     tables = [file.name for file in _tables_near(tree, folder) if split_of(file.stem) in (split, None)]
-    candidates = f" ({some_of(tables, 3)}?)" if tables else ""
+    candidates = f" ({join_first_few(tables, 3)}?)" if tables else ""
     raise UserError(
         f"{folder} has images but no class folders. Pass a table of labels as --{split}_list{candidates}, "
         "or move each image into a folder named after its class."
@@ -302,6 +302,6 @@ def describe_unused(tree: Tree, splits: list[Split], skipped: list[Path], unopen
     lines += [f"Not used: {folder}/, the training split." for folder in skipped]
     roots = [Path(split.root) for split in splits]
     if archives := [file.name for file in unopened if not any(root.is_relative_to(file) for root in roots)]:
-        lines.append(f"Not opened: {some_of(archives)}.")
+        lines.append(f"Not opened: {join_first_few(archives)}.")
     links = [folder / name for folder, entries in tree.scanned.items() for name in entries.broken_links]
     return lines + [f"Not used: {link}, a broken link." for link in links[:5]]

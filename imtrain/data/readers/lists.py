@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from imtrain.config.options import COLUMN_FLAGS, Options
-from imtrain.data.dataset import too_many
+from imtrain.data.dataset import too_many_unreadable
 from imtrain.data.readers.folders import Tree, is_image_name
 from imtrain.data.readers.index import Listing
 from imtrain.data.readers.labels import (
@@ -33,7 +33,7 @@ from imtrain.data.readers.labels import (
 )
 from imtrain.data.readers.split import SPLITS, Split, is_number, normal_name, normal_number, split_of
 from imtrain.data.readers.tables import NotAnImageTableError, Table, mostly_images, read_table
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 
 
 def _path_key(name: str) -> str:
@@ -231,7 +231,7 @@ def _find_files(table: Table, columns: Columns, finder: ImageFinder, split: str)
         names.append(None if finder.is_excluded(name) else name)
         if names[-1] and not found:
             missing.append(row)
-    if too_many(len(missing), len(names)):
+    if too_many_unreadable(len(missing), len(names)):
         raise UserError(_missing_message(table, columns.image, missing, finder))
     return names, missing
 
@@ -244,7 +244,7 @@ def _labels_from_folders(table: Table, names: list[str | None]) -> list[Labels]:
         paths_by_name.setdefault(os.path.basename(path), []).append(path)
     same_name = [each for each in paths_by_name.values() if len(each) > 1]
     if same_name and len({path.count("/") for path in set(paths) - {""}}) > 1:
-        folders = some_of(same_name[0], 2)
+        folders = join_first_few(same_name[0], 2)
         raise UserError(f"{table.file} has no labels, and {folders} could be one class or two. Add a label column.")
     if any(is_label_header(table.key(column)) for column in range(len(table.columns))):
         raise NoLabelsError(f"the label column of {table.file} is empty. Fill it in.")
@@ -281,7 +281,7 @@ def list_table(file: Path, finder: ImageFinder, opt: Options, split: str) -> Lis
 
     table = read_table(file, is_image, any(getattr(opt, name) for name in COLUMN_FLAGS), opt.multi_label)
     if table is None or (image := choose_image_column(table, opt, is_image)) is None:
-        known = f" Its columns are {some_of(table.header, 12)}." if table and table.header else ""
+        known = f" Its columns are {join_first_few(table.header, 12)}." if table and table.header else ""
         raise NotAnImageTableError(
             f"no column of {file} lists images that are in {finder.root}.{known} Check the table and --data_dir."
         )

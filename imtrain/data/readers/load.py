@@ -20,17 +20,17 @@ from imtrain.data.readers.holdout import (
     DataHistory,
     FoldAssignment,
     LeftOut,
-    draw_parts,
+    assign_folds,
     remove_leaks,
 )
 from imtrain.data.readers.index import with_contents
 from imtrain.data.readers.split import NO_CLASS, Source, Split, class_key, normal_name, normal_number, split_of
 from imtrain.data.readers.tables import read_text
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 
 log = logging.getLogger("imtrain")
 
-MAX_GIVEN_IMAGES = 200_000  # A larger split is hashed only if a hold-out or folds are taken from it.
+MAX_HASHED_IMAGES = 200_000  # A larger split is hashed only if a hold-out or folds are taken from it.
 PIXEL_RANGE_SAMPLES = 256  # For a split that has not been hashed.
 
 
@@ -42,7 +42,7 @@ class DataSplits:
     """`train` (except in an evaluation), `val` and optionally `test`."""
     history: DataHistory
     left_out: list[LeftOut] = dataclasses.field(default_factory=list)
-    is_drawn: bool = False
+    has_holdout: bool = False
     """Whether the validation images were held out from the training split."""
     evaluates_training_images: bool = False
     """Whether the user asked to evaluate on images that the model was trained on."""
@@ -50,7 +50,7 @@ class DataSplits:
     """Whether some images were stored as 8 bits after scaling 65535 to white."""
     notes: list[str] = dataclasses.field(default_factory=list)
     """Summary lines about the table columns that were read and the images that are not used."""
-    has_open_order: bool = False
+    has_ambiguous_class_order: bool = False
     """Whether other libraries may number the classes in a different order."""
 
     @property
@@ -74,11 +74,6 @@ class DataSplits:
         return self.val.multi_label
 
     @property
-    def tag_shares(self) -> np.ndarray | None:
-        """For multi-label data, the fraction of training images that have each class."""
-        return self.train.counts() / len(self.train) if self.multi_label else None
-
-    @property
     def sizes(self) -> dict[str, int]:
         return {name: len(split) for name, split in self.splits.items() if name != "test"}
 
@@ -97,7 +92,7 @@ class DataSplits:
         main = self.splits.get("train", self.val)
         counts = main.counts()
         present = np.flatnonzero(counts)
-        names = some_of([self.classes[label] for label in present], 10)
+        names = join_first_few([self.classes[label] for label in present], 10)
         least, most = present[counts[present].argmin()], counts.argmax()
         balance = f"{counts[most]:,} per class"
         if counts[least] < counts[most]:
@@ -110,13 +105,13 @@ class DataSplits:
             balance += f"; {counts.sum() / len(main):.1f} labels per image, and {unlabelled:,} images with none"
         train = f"{len(self.train):,} training and " if "train" in self.splits else ""
         test = f", {len(self.test):,} test images" if self.test else ""
-        kind = "held-out validation" if self.is_drawn else "validation"
+        kind = "held-out validation" if self.has_holdout else "validation"
         if self.evaluates_training_images:
             kind = "training"
         return f"{train}{len(self.val):,} {kind} images{test}; {len(present)} classes ({names}); {balance}"
 
 
-class TrainedOn(NamedTuple):
+class RunDataInfo(NamedTuple):
     """What a checkpoint or an export records about the data of its run."""
 
     data_dir: str | None
@@ -141,10 +136,10 @@ def _imagenet_classes(split: Split) -> list[str]:
     return list(ImageNetInfo("imagenet-1k").label_names())
 
 
-def open_order(classes: list[str], whose: str) -> UserError:
+def class_order_error(classes: list[str], whose: str) -> UserError:
     """The error for a weights file without class names, where the order of the class folders is ambiguous."""
     return UserError(
-        f"libraries sort folders such as {some_of(classes, 4)} differently, and {whose} file does not record its "
+        f"libraries sort folders such as {join_first_few(classes, 4)} differently, and {whose} file does not record its "
         "class order. Pass --classes, a text file that lists the folder names in the order of the model's outputs."
     )
 
@@ -203,7 +198,7 @@ def with_final_classes(train: Split, opt: Options) -> Split:
     counts = zip(train.classes, train.counts(), strict=True)
     classes = [name for name, count in counts if count or train.declares_classes]
     if empty := sorted(set(train.classes) - set(classes)):
-        log.warning("Ignoring classes without training images in %s: %s", train.root, some_of(empty, 10))
+        log.warning("Ignoring classes without training images in %s: %s", train.root, join_first_few(empty, 10))
     if len(classes) < 2:
         raise UserError(
             f"{train.root} has only the class {classes[0]!r}. Point --data_dir at two or more class folders, "
@@ -214,13 +209,13 @@ def with_final_classes(train: Split, opt: Options) -> Split:
 
 def _find_checked_source(opt: Options, history: DataHistory, evaluate_only: bool = False) -> Source:
     source = find_source(opt, evaluate_only)
-    if source.val and "val_fraction" in opt.given and history.draw is None:
+    if source.val and "val_fraction" in opt.given and history.assignment is None:
         raise UserError("--val_fraction has no effect, because the data has a validation split. Drop the flag.")
     return source
 
 
 def _hashed_if_small(split: Split) -> Split:
-    return with_contents(split) if len(split) <= MAX_GIVEN_IMAGES else split
+    return with_contents(split) if len(split) <= MAX_HASHED_IMAGES else split
 
 
 def _no_unseen_images(split: Split) -> UserError:
@@ -234,11 +229,11 @@ def _hold_out(pool: Split, opt: Options, history: DataHistory) -> tuple[FoldAssi
     """Return the fold assignment, and a mask of this run's validation images."""
     if opt.num_cv_folds and opt.num_cv_folds > len(pool):
         raise UserError(f"{len(pool)} images cannot fill {opt.num_cv_folds} folds. Lower --num_cv_folds.")
-    assignment = draw_parts(pool, opt.num_cv_folds, opt.val_fraction, history)
-    fold_ids = assignment.parts[: len(pool)]
+    assignment = assign_folds(pool, opt.num_cv_folds, opt.val_fraction, history)
+    fold_ids = assignment.fold_ids[: len(pool)]
     is_val = fold_ids == (opt.cv_id or 0)
     filled_folds = len(np.unique(fold_ids[fold_ids != ALWAYS_TRAINED]))
-    if not is_val.any() or (history.draw is None and filled_folds < (opt.num_cv_folds or 1)):
+    if not is_val.any() or (history.assignment is None and filled_folds < (opt.num_cv_folds or 1)):
         if history.has_seen(pool).any():
             raise _no_unseen_images(pool)
         if opt.num_cv_folds:
@@ -249,9 +244,9 @@ def _hold_out(pool: Split, opt: Options, history: DataHistory) -> tuple[FoldAssi
 
 def _resumes_with_holdout(pool: Split, history: DataHistory) -> bool:
     """Whether a resumed run has a hold-out. It keeps that even if the data has gained a validation split."""
-    if history.draw is None:
+    if history.assignment is None:
         return False
-    return bool((history.draw.folds_of(with_contents(pool).digests, ALWAYS_TRAINED) == 0).any())
+    return bool((history.assignment.folds_of(with_contents(pool).digests, ALWAYS_TRAINED) == 0).any())
 
 
 def training_data(opt: Options, history: DataHistory) -> DataSplits:
@@ -295,16 +290,16 @@ def training_data(opt: Options, history: DataHistory) -> DataSplits:
             kept["test"] = test.subset(is_known).relabel(pool.classes, "the training split")
     return DataSplits(
         splits=kept,
-        history=DataHistory.of_training_on(kept["train"], assignment).joined([history]),
+        history=DataHistory.from_training_split(kept["train"], assignment).joined([history]),
         left_out=[each for each in left_out if each.split != "excluded"],
-        is_drawn=assignment is not None,
+        has_holdout=assignment is not None,
         has_16_bit_scale=source.has_16_bit_scale,
         notes=source.notes(list(given.values())),
-        has_open_order=is_order_ambiguous(pool) and not opt.classes,
+        has_ambiguous_class_order=is_order_ambiguous(pool) and not opt.classes,
     )
 
 
-def _with_model_classes(split: Split, is_val: bool, source: Source, opt: Options, run: TrainedOn | None) -> Split:
+def _with_model_classes(split: Split, is_val: bool, source: Source, opt: Options, run: RunDataInfo | None) -> Split:
     """Relabel a split to match the outputs of the model that is evaluated."""
     if run:
         return split.relabel(run.classes, "the checkpoint")
@@ -322,20 +317,20 @@ def _with_model_classes(split: Split, is_val: bool, source: Source, opt: Options
     elif are_indices:
         return split.relabel([str(label) for label in range(opt.num_classes)], f"--num_classes {opt.num_classes}")
     if is_order_ambiguous(split):
-        raise open_order(split.classes, "the weights")
+        raise class_order_error(split.classes, "the weights")
     return split
 
 
-def _is_training_folder(opt: Options, history: DataHistory, run: TrainedOn | None) -> bool:
+def _is_training_folder(opt: Options, history: DataHistory, run: RunDataInfo | None) -> bool:
     """Whether --data_dir is the train/ folder of a run that had a separate validation split."""
-    if run is None or history.draw is not None or opt.data_dir is None:
+    if run is None or history.assignment is not None or opt.data_dir is None:
         return False
     return split_of(Path(opt.data_dir).name) == "train" and str(Path(opt.data_dir).parent) == run.data_dir
 
 
-def evaluation_data(opt: Options, history: DataHistory, run: TrainedOn | None) -> DataSplits:
+def evaluation_data(opt: Options, history: DataHistory, run: RunDataInfo | None) -> DataSplits:
     """Load the data for --evaluate_only, with the model's class order and without the images it was trained on."""
-    source, assignment = _find_checked_source(opt, history, evaluate_only=True), history.draw
+    source, assignment = _find_checked_source(opt, history, evaluate_only=True), history.assignment
     on_training_images = opt.evaluate_train or _is_training_folder(opt, history, run)
     requests_holdout = "val_fraction" in opt.given or "cv_id" in opt.given
     reuses_holdout = run and assignment and run.data_dir == opt.data_dir and not (opt.val_dir or opt.val_list)
@@ -375,7 +370,7 @@ def evaluation_data(opt: Options, history: DataHistory, run: TrainedOn | None) -
         raise _no_unseen_images(split)
     kept = {name: each for name, each in kept.items() if name != "excluded" and len(each)}
     left_out = [each for each in left_out if each.split != "excluded"]
-    return DataSplits(kept, history, left_out, is_drawn=not is_val.all(), notes=notes)
+    return DataSplits(kept, history, left_out, has_holdout=not is_val.all(), notes=notes)
 
 
 def _sample_extents(split: Split) -> tuple[np.ndarray, np.ndarray]:

@@ -15,13 +15,14 @@ import safetensors.numpy
 from tqdm import tqdm
 
 from imtrain.data.dataset import UnreadableFiles
-from imtrain.data.decode import TILED_MAGIC, DeepPicture, UnreadableImageError, encode_tiled, open_image, whole
-from imtrain.data.readers.holdout import DataHistory, draw_parts
+from imtrain.data.decode import HighDepthImage, UnreadableImageError, encode_tiled, full_box, open_image
+from imtrain.data.readers.holdout import DataHistory, assign_folds
 from imtrain.data.readers.index import split_from_arrays, with_contents
 from imtrain.data.readers.split import Contents, Reader, Split, file_stamp
-from imtrain.data.transforms import resize, strongest_shrink
+from imtrain.data.transforms import max_reduction, resize
 from imtrain.data.workers import map_in_workers
 from imtrain.distributed.comm import ProcessGroup
+from imtrain.migrations import migrate_pack_manifest
 from imtrain.system.errors import UserError, first_line
 from imtrain.system.files import Retrier, atomic_write, new_folder, write_text
 from imtrain.system.hardware import max_open_files
@@ -94,15 +95,6 @@ def _manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != "checksum"}).encode())
 
 
-def _migrate_format_1(folder: Path, manifest: dict[str, Any]) -> None:
-    """Add what a manifest of format 1 lacks. Its tiled training images were scaled from 16 bits, if they had 16."""
-    for info in manifest["splits"].values():
-        info |= {"index_checksum": None, "declares_classes": False}
-    if "train" in manifest["splits"]:
-        with open(folder / manifest["splits"]["train"]["shards"][0], "rb") as shard:
-            manifest["has_16_bit_scale"] = shard.read(len(TILED_MAGIC)) == TILED_MAGIC
-
-
 def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -120,7 +112,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
                 if size != expected:
                     raise UserError(f"{folder / file} is truncated or changed: {size} bytes, not {expected}. {REMEDY}")
         if version < FORMAT_VERSION:
-            _migrate_format_1(folder, manifest)
+            migrate_pack_manifest(folder, manifest)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"the pack {folder} is incomplete or damaged ({error}). {REMEDY}") from error
     return manifest
@@ -174,10 +166,10 @@ def _encode_record(split: Split, keep_original: np.ndarray, max_side: int, quali
         longest = max(picture.height, picture.width)
         if not isinstance(data, bytes):
             raise UserError(f"the source of {split.root} returns decoded images, but a pack needs the files' bytes.")
-        if isinstance(picture, DeepPicture):  # It stays unchanged, because each run chooses its own pixel range.
+        if isinstance(picture, HighDepthImage):  # It stays unchanged, because each run chooses its own pixel range.
             picture.values()
             return data
-        pixels = picture.region(whole(picture), strongest_shrink(longest, max_side))
+        pixels = picture.region(full_box(picture), max_reduction(longest, max_side))
     except UnreadableImageError as error:
         return error
     if keep_original[index] or longest <= min(max_side, MAX_UNCHANGED_SIDE):
@@ -200,8 +192,8 @@ def _write_split(
         with atomic_write(folder / shards[-1]) as shard:
             for row, record in numbered:
                 if isinstance(record, UnreadableImageError):
-                    unreadable.note(name, np.array([row]), {row: str(record)})
-                    unreadable.share()
+                    unreadable.record_batch(name, np.array([row]), {row: str(record)})
+                    unreadable.sync_ranks()
                     record = b""  # Training then treats it as unreadable, as it would in the folder.
                 locations[row] = len(shards) - 1, shard.tell(), len(record)
                 checksums[row] = zlib.crc32(record)
@@ -232,7 +224,7 @@ def write_pack(out: Path, splits: dict[str, Split], max_side: int, quality: int,
         for name, split in splits.items():
             is_evaluated = np.full(len(split), name != "train")
             if "val" not in splits:
-                is_evaluated = draw_parts(split, None, val_fraction, DataHistory()).parts == 0
+                is_evaluated = assign_folds(split, None, val_fraction, DataHistory()).fold_ids == 0
             records = map_in_workers(partial(_encode_record, split, is_evaluated, max_side, quality), len(split))
             written[name] = _write_split(folder, name, split, records, unreadable)
         sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("[!.]*"))}

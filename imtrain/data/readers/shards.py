@@ -30,7 +30,7 @@ from imtrain.data.readers.labels import (
 from imtrain.data.readers.lists import build_listing
 from imtrain.data.readers.split import Split, split_of
 from imtrain.data.readers.tables import Cell, header_key, read_text, table_from_records, to_cell
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 
 TIMM_INFO_FILES = ("_info.json", "info.json")
 ROWS_PER_BATCH = 64
@@ -72,7 +72,9 @@ def _webdataset_members(stream: IO[bytes], file: Path, opt: Options) -> Iterator
     for key, images, fields in _samples(stream, file):
         chosen = [images[extension] for extension in images if opt.image_column in (None, extension)]
         if len(chosen) != 1:
-            raise UserError(f"{key} in {file} has the images {some_of(list(images))}. Choose with --image_column.")
+            raise UserError(
+                f"{key} in {file} has the images {join_first_few(list(images))}. Choose with --image_column."
+            )
         yield Member(*chosen[0], fields)
 
 

@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from imtrain.data.decode import Picture, StoredImage, UnreadableImageError, open_image
+from imtrain.data.decode import LazyImage, StoredImage, UnreadableImageError, open_image
 from imtrain.data.formats import PixelRange
-from imtrain.system.errors import UserError, some_of
+from imtrain.system.errors import UserError, join_first_few
 from imtrain.system.files import Retrier
 
 SPLITS = ("train", "val", "test")
-SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
+SPLIT_LONG_NAMES = {"train": "training", "val": "validation", "test": "test"}
 SPLIT_ALIASES = {
     **dict.fromkeys(["train", "training", "trainval"], "train"),
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "eval", "evaluation"], "val"),
@@ -228,7 +228,7 @@ class Split:
         row = int(self.rows[index])
         return self.read_row(row) if self.read_row else self.files.read(self.path(index), row)
 
-    def open(self, index: int, is_verified: bool = False) -> Picture:
+    def open(self, index: int, is_verified: bool = False) -> LazyImage:
         return open_image(self.read(index), self.pixel_range, is_verified)
 
     @property
@@ -322,7 +322,9 @@ class Split:
         mapping = self._label_mapping(classes)
         unknown = [repr(self.classes[label]) for label in np.flatnonzero((mapping < 0) & (self.counts() > 0))]
         if unknown:
-            raise UserError(f"{self.root} has classes that {origin} lacks: {some_of(unknown)}. Rename or remove them.")
+            raise UserError(
+                f"{self.root} has classes that {origin} lacks: {join_first_few(unknown)}. Rename or remove them."
+            )
         rows = np.concatenate([mapping, [NO_CLASS]]).astype(np.int32)[self.label_rows]
         return dataclasses.replace(self, labels=-np.sort(-rows, 1).reshape(self.labels.shape), classes=classes)
 

@@ -264,15 +264,15 @@ def _read_records(file: Path) -> list[Any]:
     return records
 
 
-def read_table(file: Path, is_image: ImageTest, names_columns: bool, has_tags: bool) -> Table | None:
+def read_table(file: Path, is_image: ImageTest, keep_words_apart: bool, multi_label: bool) -> Table | None:
     """Read a table, or return None for text in which no row refers to an image.
 
-    The last two arguments matter only if spaces separate the columns. With `names_columns`, a flag selects a column,
-    so each word is one. Otherwise, with `has_tags`, the words after the path are that image's labels.
+    The last two arguments matter only if spaces separate the columns. With `keep_words_apart`, a flag selects a column,
+    so each word is one. Otherwise, with `multi_label`, the words after the path are that image's labels.
     """
     try:
         if file.suffix.lower() not in (".json", ".jsonl", ".ndjson", ".parquet"):
-            return _read_delimited(file, is_image, names_columns, has_tags)
+            return _read_delimited(file, is_image, keep_words_apart, multi_label)
         records = _read_records(file)
     except csv.Error as error:
         raise NotAnImageTableError(f"cannot read {file} as a table: {error}. Look for an unclosed quote.") from error

@@ -15,7 +15,7 @@ from imtrain.system.errors import UserError
 CHANNEL_COUNTS = (1, 3, 4)
 
 
-def images_below(paths: list[str]) -> Split:
+def find_images(paths: list[str]) -> Split:
     """Collect the given files, and the images at any depth in the given folders."""
     names = []
     for path in paths:

@@ -83,7 +83,7 @@ def test_an_archive_gives_the_folders_bytes_and_labels_in_their_order(data, tmp_
     before = sorted(tmp_path.rglob("*"))
     for _ in range(2):  # The second time from the index.
         found = load("--data_dir", archive, *(["--classes", names] if kind.startswith("webdataset") else []))
-        assert found.classes == COLOURS and list(found.splits) == ["train", "val"] and not found.is_drawn
+        assert found.classes == COLOURS and list(found.splits) == ["train", "val"] and not found.has_holdout
         for name, split in found.splits.items():
             wanted = [(file.read_bytes(), file.parent.name) for file in files(data, name)]
             assert list(zip(map(split.read, range(len(split))), split.label_texts(), strict=True)) == wanted

@@ -15,7 +15,7 @@ import pytest
 from helpers import COLOURS, ROOT, contents, difference, execute, launch, load, make_images, refusal, tool, train
 from PIL import Image
 
-from imtrain.data.decode import whole
+from imtrain.data.decode import full_box
 from imtrain.data.readers import folders, index
 from imtrain.data.readers.folders import Tree
 from imtrain.system.errors import UserError
@@ -79,7 +79,7 @@ def test_what_is_wrong_with_a_folder_is_named(copy, tmp_path):
     with pytest.raises(UserError, match="no class folders.*--val_list"):
         load("--data_dir", copy)
     (copy / "val").rename(copy / "test")  # Unlabelled, as in a competition.
-    assert load("--data_dir", copy).is_drawn
+    assert load("--data_dir", copy).has_holdout
 
 
 def test_a_class_may_be_called_train(tmp_path):
@@ -226,7 +226,7 @@ def test_a_pack_shrinks_training_images_and_keeps_the_metrics(packed, trained, t
     source, pack = load("--data_dir", packed / "data"), load("--data_dir", packed / "pack")
     assert contents(pack.train) == contents(source.train)
     wanted = np.asarray(Image.open(source.train.path(20)).resize((150, 100)), int)
-    assert np.abs(pack.train.open(20).region(whole(pack.train.open(20)))[..., :3] - wanted).mean() < 3
+    assert np.abs(pack.train.open(20).region(full_box(pack.train.open(20)))[..., :3] - wanted).mean() < 3
     assert (
         evaluate(tmp_path / "a", trained, packed / "pack").result
         == evaluate(tmp_path / "b", trained, packed / "data").result
@@ -269,6 +269,6 @@ def test_a_version_1_pack_still_opens():
     found = load("--data_dir", ROOT / "tests/fixtures/pack_v1")
     for split, size in (found.train, (120, 150)), (found.val, (32, 40)):
         for number in range(len(split)):
-            pixels = split.open(number).region(whole(split.open(number)))[..., :3]
+            pixels = split.open(number).region(full_box(split.open(number)))[..., :3]
             assert pixels.shape[:2] == size
             assert np.abs(pixels.mean((0, 1)) - COLOURS[split.classes[split.labels[number]]]).max() < 40

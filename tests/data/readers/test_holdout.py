@@ -13,7 +13,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from imtrain.data.decode import UnreadableImageError
 from imtrain.data.readers import folders, index
 from imtrain.data.readers.folders import Tree
-from imtrain.data.readers.holdout import DataHistory, connected_groups, draw_parts
+from imtrain.data.readers.holdout import DataHistory, assign_folds, connected_groups
 from imtrain.data.readers.split import Contents, Split
 
 
@@ -28,9 +28,9 @@ def test_distinct_images_are_stratified_evenly():
         count, folds, fraction = rng.integers(6, 200), rng.integers(2, 6), rng.uniform(0.05, 0.9)
         images = pool(rng.permutation(10**4)[:count], rng.integers(rng.integers(1, 9), size=count))
         table = np.zeros((len(images.classes), folds), int)
-        np.add.at(table, (images.labels, draw_parts(images, folds, 0, DataHistory()).parts), 1)
+        np.add.at(table, (images.labels, assign_folds(images, folds, 0, DataHistory()).fold_ids), 1)
         assert np.ptp(table, 1).max() <= 1 and np.ptp(table.sum(0)) <= 1
-        held_out = images.subset(draw_parts(images, None, fraction, DataHistory()).parts == 0).counts()
+        held_out = images.subset(assign_folds(images, None, fraction, DataHistory()).fold_ids == 0).counts()
         assert held_out.tolist() == [min(max(1, round(n * fraction)), n - 1) for n in images.counts()]
 
 
@@ -44,17 +44,17 @@ def test_groups_stay_together_seen_images_stay_in_training_and_old_images_keep_t
             rng.integers(count, size=count) * rng.integers(2, size=count),
         )
         images, seen = pool(digests, rng.integers(4, size=count), groups), np.unique(digests[: rng.integers(5)])
-        fold_ids = draw_parts(images, folds, 0.3, DataHistory(seen)).parts
+        fold_ids = assign_folds(images, folds, 0.3, DataHistory(seen)).fold_ids
         linked = (digests == digests[:, None]) | ((groups == groups[:, None]) & (groups != 0))
         assert (fold_ids == fold_ids[:, None])[linked].all() and (fold_ids[np.isin(digests, seen)] == -1).all()
         component = connected_groups(digests, groups)
         assert np.array_equal(component == component[:, None], np.linalg.matrix_power(linked, count))
 
         is_old = rng.random(count) < 0.7
-        old = draw_parts(images.subset(is_old), folds, 0.3, DataHistory())
+        old = assign_folds(images.subset(is_old), folds, 0.3, DataHistory())
         order = rng.permutation(count)
-        new = draw_parts(images.subset(order), folds, 0.3, DataHistory(draw=old))
-        assert np.array_equal(new.parts[order.argsort()][is_old], old.parts) and new.parts.min() >= -1
+        new = assign_folds(images.subset(order), folds, 0.3, DataHistory(assignment=old))
+        assert np.array_equal(new.fold_ids[order.argsort()][is_old], old.fold_ids) and new.fold_ids.min() >= -1
 
 
 def test_groups_of_mixed_classes_give_folds_as_even_as_scikit_learns():
@@ -68,9 +68,9 @@ def test_groups_of_mixed_classes_give_folds_as_even_as_scikit_learns():
     def unevenness(fold_ids):
         return np.histogram2d(labels, fold_ids, (6, 4))[0].std(1).mean()
 
-    assert unevenness(draw_parts(pool(np.arange(3000), labels, groups), 4, 0, DataHistory()).parts) < 1.1 * unevenness(
-        theirs
-    )
+    assert unevenness(
+        assign_folds(pool(np.arange(3000), labels, groups), 4, 0, DataHistory()).fold_ids
+    ) < 1.1 * unevenness(theirs)
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ def loose(folder, count=3):
 
 def sizes(found):
     counts = list(map(len, found.splits.values()))
-    return [counts[0] + counts[1], *counts[2:]] if found.is_drawn else counts
+    return [counts[0] + counts[1], *counts[2:]] if found.has_holdout else counts
 
 
 @pytest.mark.parametrize(

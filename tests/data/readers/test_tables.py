@@ -182,14 +182,14 @@ def test_a_column_of_splits_is_followed(numbered, tmp_path, header, words, flags
         tmp_path / "all.csv", f"id,kind,{header}", *(f"{n},{CLASSES[n % 3]},{words[n // 3]}" for n in range(12))
     )
     found = load("--data_dir", tmp_path, "--train_list", file, *flags)
-    assert list(map(len, found.splits.values())) == sizes and not found.is_drawn
+    assert list(map(len, found.splits.values())) == sizes and not found.has_holdout
     assert sorted(contents(found.test or found.val)) == ["10.png", "11.png", "9.png"]
 
 
 def test_test_rows_without_labels_are_reported_and_invalid_splits_rejected(numbered, tmp_path):
     rows = [f"{n},{CLASSES[n % 3]},train" for n in range(9)] + [f"{n},,test" for n in range(9, 12)]
     found = load("--data_dir", tmp_path, "--train_list", put_text(tmp_path / "t.csv", "id,label,split", *rows))
-    assert found.is_drawn and "Not used: 3 images in the data folder itself" in found.notes[1]
+    assert found.has_holdout and "Not used: 3 images in the data folder itself" in found.notes[1]
     with pytest.raises(UserError, match="line 2: '2' in the column split"):
         load("--data_dir", tmp_path, "--train_list", put_text(tmp_path / "t.csv", "id,label,split", "0,a,2", "1,b,1"))
 
