@@ -1,7 +1,7 @@
 """Train or evaluate an image classifier.
 
 From top to bottom: the training step, validation, the loop over epochs, setting up a run, and main.
-docs/extending.md shows the usual changes, such as a new loss term or a second backward pass.
+docs/extending.md shows the usual changes, such as a new loss term.
 """
 
 import sys
