@@ -40,7 +40,14 @@ def steps(args: argparse.Namespace, work: Path) -> None:
     data, teacher = linked_data_set(args.images, work / "steps", args.count, 10), work / "teacher.pth"
     torch.save(torchvision.models.resnet50(num_classes=10).state_dict(), teacher)
     torch.save(torchvision.models.resnet18(num_classes=10).state_dict(), weights := work / "weights.pth")
-    taught = ["--teacher_arch", "resnet50", "--teacher_load_parameters_from", teacher, "--teacher_feature_weight", 1]
+    distillation = [
+        "--teacher_arch",
+        "resnet50",
+        "--teacher_load_parameters_from",
+        teacher,
+        "--teacher_feature_weight",
+        1,
+    ]
     variants: dict[str, list[object]] = {
         "plain": [],
         "EMA, mixing, erasing": ["--ema", "--mixup", "--cutmix", "--random_erase"],
@@ -49,7 +56,7 @@ def steps(args: argparse.Namespace, work: Path) -> None:
         "two frozen stages": ["--load_parameters_from", weights, "--recipe", "scratch", "--freeze", 2],
         "checkpointing": ["--arch", "timm:resnet18", "--grad_checkpointing"],
     }
-    variants["ResNet-50 teacher"] = list(taught)
+    variants["ResNet-50 teacher"] = list(distillation)
     timed = partial(step_time, TRAIN, data, args.batch)
     compare(
         f"ResNet-18 at 224 px, batch {args.batch}", {n: partial(timed, *v) for n, v in variants.items()}, args.repeats
@@ -64,9 +71,8 @@ def ranks(args: argparse.Namespace, work: Path) -> None:
     flags = [data, args.batch, "--input_image_size", 112, "--no_data_augment"]
     contenders = {f"{name}, 2 ranks": partial(step_time, start, *flags) for name, start in starts.items()}  # type: ignore[arg-type]
     contenders |= {f"{name} with sync BN": partial(contenders[f"{name}, 2 ranks"], "--sync_bn") for name in starts}
-    contenders["1 rank"] = partial(
-        step_time, TRAIN, *flags, env={"OMP_NUM_THREADS": str(max(1, cores_per_rank() // 2))}
-    )  # type: ignore[arg-type]
+    half_the_cores = {"OMP_NUM_THREADS": str(max(1, cores_per_rank() // 2))}
+    contenders["1 rank"] = partial(step_time, TRAIN, *flags, env=half_the_cores)  # type: ignore[arg-type]
     compare(f"ResNet-18 at 112 px, batch {args.batch} and half the cores for each rank", dict(contenders), args.repeats)
 
 

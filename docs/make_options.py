@@ -56,8 +56,8 @@ the command line.
 A run's `options.yaml` is such a file. It restores the options that you gave for that run. It does not restore the run's
 folder, its resume flags, or resolved values such as a learning rate that was scaled to the batch size.
 
-In `model_kwargs` and `opt_kwargs`, `1e-6` is a number and `(2, 2, 6, 2)` is a tuple, unless you quote them. A tuple needs
-a line of its own, so write a list inside braces.
+In `model_kwargs` and `opt_kwargs`, `1e-6` is a number and `(2, 2, 6, 2)` is a tuple, unless you quote them. A tuple
+needs a line of its own, so write a list inside braces.
 
 `docs/make_options.py` generates this page from the parser."""
 

@@ -97,7 +97,7 @@ def test_the_rate_follows_the_size_of_the_weights(start, tmp_path):
     assert large / small == pytest.approx(4, rel=0.1)
 
 
-@pytest.mark.parametrize(("launcher", "ranks"), [("alone", 1), ("hand", 2), ("horovod-gloo", 2)])
+@pytest.mark.parametrize(("launcher", "ranks"), [("alone", 1), ("hand", 2), ("horovod", 2)])
 def test_a_stopped_run_resumes_exactly(data, trained, tmp_path, out, launcher, ranks):
     flags = ["--data_dir", data, "--arch", NET, "--load_parameters_from", trained.folder / "best.pth", "--epochs", 4]
     flags += ["--num_classes", 4, "--freeze", 1, "--precision", "fp32", "--auto_resume"]

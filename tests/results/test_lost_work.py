@@ -26,7 +26,6 @@ from helpers import (
     start_by_hand,
     tool,
     train,
-    wait_until,
 )
 
 from imtrain.data.decode import UnreadableImageError
@@ -104,27 +103,29 @@ def test_a_fifo_is_unreadable_and_holds_nothing_up(flags, copy, out):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_sigterm_saves_although_a_worker_is_stuck(flags, tmp_path, out, ranks):
+def test_sigterm_saves_although_a_worker_is_stuck(flags, tmp_path, out, ranks, pause):
     flags += ["--batch_size", 3 * ranks, "--batches_per_allreduce", 2 // ranks]
-    started = start_by_hand([out] * ranks, *flags, env=events(f"train:3:sleep1:{ranks - 1}"))
-    wait_until(lambda: "asleep" in started[-1].output)
+    started = start_by_hand([out] * ranks, *flags, env=pause.at(3, ranks - 1))
+    pause.wait()
     psutil.Process(started[-1].process.pid).children()[0].suspend()
-    time.sleep(2)
+    pause.release()
+    time.sleep(1)  # The run then waits for its worker. If the signal comes sooner, the result is the same.
     for each in started:
         each.process.terminate()
     assert "Stopped and saved" in [each.finish(75, timeout=20) for each in started][0].output
     assert_same(launch("hand", ranks, out, *flags), launch("hand", ranks, tmp_path / "whole", *flags))
 
 
-def test_ctrl_c_saves_although_the_reader_of_the_output_has_gone(flags, out):
+def test_ctrl_c_saves_although_the_reader_of_the_output_has_gone(flags, out, pause):
     command = [sys.executable, ROOT / "train.py", *flags, "--print_freq", 1, "--save_dir", out]
-    env = os.environ | events("train:3:sleep2:0")
+    env = os.environ | pause.at(3)
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env
     ) as process:
-        next(line for line in process.stdout if b"asleep" in line)
+        pause.wait()
         process.stdout.close()
         process.send_signal(signal.SIGINT)
+        pause.release()
     assert process.returncode == 75 and torch.load(out / "latest.pth")["training"]["progress"]["position"] == 12
 
 

@@ -176,6 +176,14 @@ def test_three_ranks_give_scikit_learns_scores_and_the_ending_says_what_top1_hid
         assert "never predicted: c, d" in text and "--class_weights" in text
 
 
+def test_balanced_data_gets_no_advice_about_rare_classes(base, tmp_path, out):
+    colours = {"a": (200, 60, 60), "b": (60, 60, 200), "c": (60, 200, 60)}
+    make_images(tmp_path / "data/train", 15, 0, colours)
+    make_images(tmp_path / "data/val", 7, 1, colours | {"c": colours["a"]})
+    output = train(out, *base, "--data_dir", tmp_path / "data", "--epochs", 4).output
+    assert "never predicted: c" in output and "rare" not in output and "--class_weights" not in output
+
+
 @pytest.mark.parametrize("metric", ["balanced_top1", "macro_f1", "auc", "loss"])
 def test_the_best_metric_chooses_best_pth_and_class_weights_find_the_rare_classes(base, uneven, out, metric):
     run = train(out, *base, "--data_dir", uneven, "--epochs", 8, "--class_weights", "--best_metric", metric)

@@ -64,7 +64,8 @@ def test_stops_at_the_first_a_middle_and_the_last_update(rich, tmp_path, out, la
         run = launch(launcher, ranks, out, *rich, status=None, env=events(f"train:{batch}:{name}:{ranks - 1}"))
         assert run.status in ((75,) if ranks == 1 else (1, 75)) and position(run) == (0, wanted), run.output
         assert not (out / "train.done").exists()
-    assert_same_run(launch(launcher, ranks, out, *rich), launch(launcher, ranks, tmp_path / "whole", *rich))
+    forked = {"torchrun": "hand", "horovod-gloo": "horovod"}.get(launcher, launcher)  # The same back end starts faster.
+    assert_same_run(launch(launcher, ranks, out, *rich), launch(forked, ranks, tmp_path / "whole", *rich))
 
 
 def test_three_ranks_stopped_in_training_and_validation(rich, tmp_path, out):
@@ -112,21 +113,22 @@ def is_alive(process):
         return False
 
 
-def test_a_killed_worker_is_replaced(rich, unbroken, out):
-    started = Started(out, *rich, env=events("train:2:sleep1:0"))
-    wait_until(lambda: "asleep" in started.output)
+def test_a_killed_worker_is_replaced(rich, unbroken, out, pause):
+    started = Started(out, *rich, env=pause.at(2))
+    pause.wait()
     psutil.Process(started.process.pid).children()[0].kill()
+    pause.release()
     assert_same_run(run := started.finish(), unbroken)
-    assert "started again" in run.output
+    assert "Restarting" in run.output
 
 
 def test_a_worker_that_hangs_at_birth_is_replaced(rich, unbroken, out):
     assert_same_run(train(out, *rich, prepare=hang_the_first_child), unbroken)
 
 
-def test_a_second_ctrl_c_exits_at_once(base, out):
-    started = Started(out, *base, env=events("train:1:SIGINT:0", "train:1:sleep100:0"))
-    wait_until(lambda: "asleep" in started.output)
+def test_a_second_ctrl_c_exits_at_once(base, out, pause):
+    started = Started(out, *base, env=pause.at(1) | events("train:1:SIGINT:0", "train:1:pause:0"))
+    pause.wait()
     os.kill(started.process.pid, signal.SIGINT)
     started.finish(130, timeout=20)
     assert not (out / "latest.pth").exists()
@@ -186,9 +188,9 @@ def test_a_file_that_cannot_be_resumed_is_refused_by_name(finished, out, fault):
     assert str(file) in error and fault in error and file.read_bytes() == before
 
 
-def test_two_live_runs_cannot_share_a_folder(base, out):
-    live = Started(out, *base, "--auto_resume", env=events("train:1:sleep100:0"))
-    wait_until(lambda: "asleep" in live.output)
+def test_two_live_runs_cannot_share_a_folder(base, out, pause):
+    live = Started(out, *base, "--auto_resume", env=pause.at(1))
+    pause.wait()
     assert "in use" in refusal(out, *base, "--auto_resume")
     live.process.kill()
 

@@ -1,5 +1,7 @@
 """Loss terms that a user adds to train.py, in real runs of an edited copy."""
 
+import ast
+
 import pytest
 import torch
 from helpers import Copy, difference, events
@@ -35,3 +37,14 @@ def test_a_scalar_term_with_its_own_parameter_is_logged_trained_saved_and_resume
 def test_a_term_that_would_be_misread_is_refused(name, shape, message):
     with pytest.raises(UserError, match=message):
         sum_loss_terms({"label_loss": torch.ones(4), name: torch.ones(shape)}, {}, 4)
+
+
+def test_a_batch_carries_the_index_and_the_weight_of_each_image(base, tmp_path, out):
+    copy = Copy(tmp_path / "code")
+    rows = "zip(batch.indices.tolist(), batch.targets.tolist(), batch.weights.tolist())"
+    copy.edit("train.py", "    for batch in train_loader:\n", f"    for batch in train_loader:\n        print('rows', list({rows}))\n")
+    lines = copy.train(out, *base).output.splitlines()
+    batches = [ast.literal_eval(line.removeprefix("rows")) for line in lines if line.startswith("rows")]
+    assert [sum(weight for _, _, weight in rows) for rows in batches] == pytest.approx([1] * 4)
+    counted = sorted((index, target) for rows in batches for index, target, weight in rows if weight)
+    assert counted == [(index, index // 15) for index in range(45)]

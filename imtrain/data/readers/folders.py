@@ -201,7 +201,8 @@ def check_folders_are_classes(names: list[str], root: Path) -> None:
     counts = Counter(name for inner_names in children.values() for name in inner_names)
     if len(shared := sorted(name for name, count in counts.items() if count >= 2)) >= 2:
         raise UserError(
-            f"{join_first_few(list(children), 3)} have the same subfolders ({join_first_few(shared)}), so either level may be the "
+            f"{join_first_few(list(children), 3)} have the same subfolders ({join_first_few(shared)}), "
+            "so either level may be the "
             f"classes. {override} If they are splits, pass one as --train_dir and one as --val_dir. "
             "If the subfolders are the classes, list the image paths in a --train_list. "
             "Skip masks and similar folders with --exclude '*/masks/*'."

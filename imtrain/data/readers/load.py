@@ -139,7 +139,8 @@ def _imagenet_classes(split: Split) -> list[str]:
 def class_order_error(classes: list[str], whose: str) -> UserError:
     """The error for a weights file without class names, where the order of the class folders is ambiguous."""
     return UserError(
-        f"libraries sort folders such as {join_first_few(classes, 4)} differently, and {whose} file does not record its "
+        f"libraries sort folders such as {join_first_few(classes, 4)} differently, "
+        f"and {whose} file does not record its "
         "class order. Pass --classes, a text file that lists the folder names in the order of the model's outputs."
     )
 

@@ -239,7 +239,7 @@ def test_a_pack_without_a_split_keeps_the_hold_out_unchanged(packed, tmp_path):
     assert [pack.open(n).data for n in range(6)] == [source.open(n).data for n in range(len(source))]
 
 
-@pytest.mark.parametrize("launcher", ["hand", "horovod-gloo"])
+@pytest.mark.parametrize("launcher", ["hand", "horovod"])
 def test_ranks_train_from_a_pack(packed, base, tmp_path, launcher):
     flags = [*base, "--data_dir", packed / "pack", "--sync_bn"]
     alone = train(tmp_path / "one", *flags, "--cache", "off")
