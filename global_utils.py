@@ -59,7 +59,7 @@ def _run_flags(group: ArgumentGroup) -> None:
     add("--config", type=path, metavar="FILE", help="YAML file of options, which the command line overrides")
     add("--seed", type=number(int, 0, 2**32 - 1), default=0, help="seed for initialisation, order and augmentation")
     add("--val_freq", type=positive_int, default=1, metavar="N",
-        help="validate every N epochs, counted back from the last one")
+        help="validate every N epochs, always including the last one")
     add("--best_metric", choices=BEST_METRICS, default="top1",
         help="validation metric for best.pth and early stopping; with --multi_label, the default is map")
     add("--wandb", metavar="PROJECT", help="also log to this Weights & Biases project (pip install wandb)")
@@ -73,7 +73,8 @@ def _distribution_flags(group: ArgumentGroup) -> None:
         help="auto detects the launcher; cpu and single run one process; ddp and mpi use torch.distributed")
     add("--world-size", "--world_size", type=positive_int, default=1,
         help="number of processes, for DDP without a launcher")
-    add("--rank", type=number(int, -1), default=-1, help="rank of this process, for DDP without a launcher")
+    add("--rank", type=number(int, -1), default=-1,
+        help="rank of this process, for DDP without a launcher; -1 means not set")
     add("--gpu", type=non_negative_int, help="GPU for a single process (default: the one with the most free memory)")
     switch("--sync_bn", "compute batch-norm statistics over all ranks")
     switch("--fp16_allreduce", "send gradients between ranks as fp16")
@@ -99,7 +100,7 @@ def _precision_flags(group: ArgumentGroup) -> None:
     add("--compile", choices=("auto", "on", "off"), default="auto",
         help="use torch.compile; auto does so for long runs on one GPU")
     add("--cache", choices=("auto", "on", "off"), default="auto",
-        help="keep decoded images in memory; auto uses up to half of it, and on fails unless all images fit")
+        help="keep decoded images in memory. auto: use up to half of the free memory. on: fail unless all images fit")
 
 
 def _lr_flags(group: ArgumentGroup) -> None:
@@ -108,8 +109,8 @@ def _lr_flags(group: ArgumentGroup) -> None:
         help="peak learning rate per 256 images of effective batch; adaptive optimizers have their own default")
     add("--target_lr_per_256", type=non_negative, default=0.0,
         help="final learning rate per 256 images of effective batch")
-    add("--lr", type=non_negative, help="peak learning rate, not scaled by the batch size; overrides --lr_per_256")
-    add("--target_lr", type=non_negative, help="final learning rate, not scaled; overrides --target_lr_per_256")
+    add("--lr", type=non_negative, help="peak learning rate, not scaled by batch size; or use --lr_per_256")
+    add("--target_lr", type=non_negative, help="final learning rate, not scaled; or use --target_lr_per_256")
     add("--warmup", type=non_negative, default=0.0, help="epochs of linear warm-up")
     add("--warmup_from", choices=("zero", "one_worker"), default="zero",
         help="initial learning rate of the warm-up; one_worker is the peak divided by the number of ranks")
@@ -148,8 +149,8 @@ def _model_flags(group: ArgumentGroup) -> None:
         help="start from the weights in this torch or safetensors file")
     switch("--strict_load", "fail if the loaded head has another size, instead of resetting it")
     add("--weight_init", choices=("None", "xavier", "MSRAPrelu", "custom"), default="None",
-        help="initialisation of weights that are not loaded; None keeps the model's, and custom calls its "
-             "init_parameters()")
+        help="initialisation of weights that are not loaded; None keeps the model's, MSRAPrelu is Kaiming's, "
+             "and custom calls the model's init_parameters()")
     add("--bn_momentum", type=fraction, help="momentum of all batch-norm layers (default: the model's)")
     add("--bn_eps", type=positive, help="epsilon of all batch-norm layers (default: the model's)")
     switch("--ema", "also keep and evaluate an exponential moving average (EMA) of the weights")
@@ -161,7 +162,8 @@ def _fine_tuning_flags(group: ArgumentGroup) -> None:
     add("--recipe", choices=("auto", "finetune", "scratch"), default="auto",
         help="set of defaults for the options that you do not give; auto is finetune if the run starts from weights")
     add("--freeze", type=values.stages, default="0", metavar="N",
-        help="freeze the stem and the first N stages; backbone freezes everything except the head")
+        help="freeze the first layers and the first N stages, such as ResNet's layer1 to layerN; 0 freezes nothing, "
+             "and backbone freezes everything except the head")
     add("--layer_decay", type=positive_fraction, metavar="D",
         help="layer-wise decay: each layer's learning rate is D times that of the next one")
     add("--head_lr_scale", type=positive, default=1.0, metavar="N", help="factor on the head's learning rate")
@@ -173,16 +175,18 @@ def _fine_tuning_flags(group: ArgumentGroup) -> None:
 def _data_flags(group: ArgumentGroup) -> None:
     add, switch = group.add_argument, partial(add_switch, group)
     add("--data_dir", type=path, metavar="DIR",
-        help="class folders, either directly or in train/ and val/; also a zip or tar of those, shards, or a pack")
+        help="class folders, either directly or in train/ and val/; also a zip or tar of those, WebDataset or Parquet "
+             "shards, or a folder made by python -m imtrain.pack")
     add("--dataset", choices=("folder", "imagenet", "cifar10", "cifar100", "fashion_mnist", "demo"), default="folder",
         help="imagenet maps WordNet folder names to the standard 1,000 indices; demo generates its images")
     add_source_flags(group)
     add("--val_fraction", type=positive_fraction, default=0.1,
         help="fraction of the images to hold out if there is no validation split")
     add("--batch_size", type=positive_int, default=256, help="batch size summed over all ranks")
-    add("--batch_size_per_gpu", type=positive_int, help="batch size on each rank; overrides --batch_size")
+    add("--batch_size_per_gpu", type=positive_int, help="batch size on each rank, instead of --batch_size")
     switch("--auto_batch_size",
-           "accumulate gradients if the given batch does not fit in memory, or else choose the largest that fits")
+           "with a given batch size, accumulate gradients over smaller batches that fit in memory; "
+           "without one, choose the largest batch that fits")
     add("--workers_per_gpu", type=non_negative_int,
         help="loader processes per rank, limited to the rank's cores (default: one per core, up to 64)")
     add("--input_image_size", type=values.size, default=224, metavar="SIZE",
@@ -191,10 +195,11 @@ def _data_flags(group: ArgumentGroup) -> None:
         help="evaluation resizes to the image size divided by this, and then crops the centre")
     add("--crop", choices=("auto", "resized", "pad", "fit"), default="auto",
         help="resized: random resized crop. pad: pad by 4 pixels and crop, and evaluate on the whole image. "
-             "fit: the whole image, keeping its aspect ratio. auto: pad up to 64 px, fit for long images, and "
-             "otherwise resized")
+             "fit: the whole image, keeping its aspect ratio. auto: pad if the input size is at most 64 px, "
+             "fit for elongated images, and otherwise resized")
     add("--crop_mode", choices=("center", "squash", "border"), default="center",
-        help="how evaluation resizes with --crop resized: to cover the size, to exactly the size, or to fit inside it")
+        help="how evaluation resizes with --crop resized. center: cover the size, and crop. squash: stretch to it. "
+             "border: fit inside it, and pad")
     add("--val_image_size", type=values.size, metavar="SIZE", help="size for evaluation (default: --input_image_size)")
     add("--interpolation", choices=("bilinear", "bicubic", "lanczos", "nearest"), default="bilinear",
         help="filter for resizing, rotating and shearing")
@@ -251,8 +256,8 @@ def _distillation_flags(group: ArgumentGroup) -> None:
         help="weight of the smooth L1 loss on feature maps, summed over stages")
     add("--target_downsample_ratio", type=positive_int, default=16,
         help="match feature maps at this stride, and at each doubling of it")
-    switch("--ts_proj_no_bn", "leave batch norm out of the projection of the student's features")
-    switch("--ts_proj_no_relu", "leave the ReLU out of that projection")
+    switch("--ts_proj_no_bn", "no batch norm in the teacher-student projection of the feature maps")
+    switch("--ts_proj_no_relu", "no ReLU in the teacher-student projection")
     add("--ts_clip", type=positive, help="clamp the teacher's features to plus or minus this")
 # fmt: on
 
@@ -261,7 +266,8 @@ def build_parser() -> Parser:
     parser = Parser(
         prog="train.py",
         description="Train or evaluate an image classifier, alone or under torchrun, horovodrun, mpirun or srun.",
-        epilog="Of two flags that conflict, the later one wins. Every switch has an opposite, such as --no_mixup or "
+        epilog="A run that starts from weights has other defaults, which docs/fine-tuning.md lists. "
+        "Of two flags that conflict, the later one wins. Every switch has an opposite, such as --no_mixup or "
         "--hflip, which undoes a setting from a config file or a script.",
     )
     _run_flags(parser.add_argument_group("Run"))
@@ -336,7 +342,8 @@ REQUIREMENTS = [
     Requirement(["lr_power"], ["lr_mode"], lambda opt: opt.lr_mode == "poly", "--lr_mode poly"),
     Requirement(["lr_cycles"], ["lr_mode"], lambda opt: opt.lr_mode == "partial_cosine", "--lr_mode partial_cosine"),
     Requirement(["momentum"], ["optimizer"],
-                lambda opt: opt.optimizer not in ("adam", "adamw", "adadelta"), "an --optimizer that has it"),
+                lambda opt: opt.optimizer not in ("adam", "adamw", "adadelta"),
+                "an --optimizer other than adam, adamw and adadelta"),
     Requirement(["nesterov"], ["optimizer", "momentum"],
                 lambda opt: opt.optimizer == "sgd" and opt.momentum, "--optimizer sgd with --momentum"),
     Requirement(["adadelta_rho", "adadelta_eps"], ["optimizer"],

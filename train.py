@@ -1,7 +1,7 @@
 """Train or evaluate an image classifier.
 
 From top to bottom: the training step, validation, the loop over epochs, setting up a run, and main.
-docs/extending.md shows the usual changes, such as a new loss term.
+docs/extending.md shows the usual changes, such as a new loss term, or a second pass as in SAM.
 """
 
 import sys
@@ -11,7 +11,7 @@ from imtrain.system.startup import reduce_gc
 
 if __name__ == "__main__":
     parse_cmd_options(sys.argv[1:])  # Answer --help and reject bad flags before the slow import of torch.
-    reduce_gc()
+    reduce_gc()  # Garbage collection would make the imports a third slower.
 
 import dataclasses
 import logging
@@ -61,10 +61,10 @@ from imtrain.system.files import strict_json
 from imtrain.system.sizes import Size, ceil_div
 from imtrain.tasks import Task, get_task
 from imtrain.training.amp import GradScaler, Precision, ema_precision, native_precision
-from imtrain.training.checkpointer import Checkpointer, ExtraParameters, OptimizerState, Stateful
+from imtrain.training.checkpointer import Checkpointer, ExtraState, OptimizerState, Stateful
 from imtrain.training.compile import maybe_compile
 from imtrain.training.distillation import ProjectedFeatures, Teacher, distillation_losses, resize
-from imtrain.training.dry_run import DryRun
+from imtrain.training.dry_run import DryRun, wrap_for_ddp
 from imtrain.training.optimizers import clip_gradients, get_optimizer, set_learning_rate
 from imtrain.training.state import EMA, BatchNormBuffers, EpochTimer, Progress
 
@@ -75,12 +75,12 @@ log = logging.getLogger("imtrain")
 class Run:
     """What both training and evaluation need."""
 
-    opt: Options  # The flags, with every default resolved.
+    opt: Options  # The command-line options, with every default resolved.
     data: DataSplits  # The training, validation and test images.
     task: Task  # Single-label or multi-label. It defines the loss and the metrics.
     loader: DataLoader
-    precision: Precision
-    comm: ProcessGroup  # The ranks that train this model together.
+    precision: Precision  # Provides autocast, and casts models to fp16 for --apex_opt_level O2 and O3.
+    comm: ProcessGroup  # The ranks that train together. All of them must call its methods, even `on_main`.
     run_dir: RunDir  # The folder for checkpoints and logs.
 
 
@@ -93,8 +93,8 @@ class Training:
     teacher: Teacher | None
     mixup: Mixup
     criterion: nn.Module
-    optimizer: torch.optim.Optimizer
-    scaler: GradScaler
+    optimizer: torch.optim.Optimizer  # With O2, it holds fp32 master copies, and not the model's own parameters.
+    scaler: GradScaler  # Like torch's, but it skips updates with non-finite gradients in every precision.
     lr_scheduler: global_utils.LearningRateScheduler
     ema: EMA | None
     bn_buffers: BatchNormBuffers  # The running statistics, which are rolled back if an update is skipped.
@@ -130,21 +130,22 @@ class TrainedModules(nn.Module):
 
 
 def train_one_epoch(run: Run, training: Training) -> None:
-    """Train from `progress.position` to the end of the epoch.
+    """Train to the end of the epoch. A resumed epoch starts after the `progress.position` images that it has done.
 
-    An update is one optimizer step, which takes several batches with gradient accumulation. Nothing in the loop waits
-    for the GPU, so avoid `.item()` and branching on a tensor's value.
+    - An update is one optimizer step. With gradient accumulation, it takes several iterations of the loop.
+    - A short batch is padded to full size with other images. Their `batch.weights` are 0, so weight any new loss too.
+    - The loader seeds `batch.rng` and torch's generators for each batch, which is what makes a resume exact.
+    - Avoid `.item()` and branching on a tensor's value. Only logging and saving should wait for the GPU.
     """
     opt, precision, progress = run.opt, run.precision, training.progress
-    model, teacher, mixup, criterion = training.ddp_model, training.teacher, training.mixup, training.criterion
+    ddp_model, teacher, mixup, criterion = training.ddp_model, training.teacher, training.mixup, training.criterion
     optimizer, scaler, lr_scheduler, ema = training.optimizer, training.scaler, training.lr_scheduler, training.ema
     loss_weights = {"logit_loss": opt.teacher_logit_weight, "feature_loss": opt.teacher_feature_weight}  # Others get 1.
-    image_size = global_utils.training_size(opt, progress.epoch)
-    train_loader = run.loader.train_batches(
-        progress.epoch, progress.position, global_utils.loaded_size(opt, image_size)
-    )
+    image_size = global_utils.training_size(opt, progress.epoch)  # It grows with --progressive_resize.
+    loaded_size = global_utils.loaded_size(opt, image_size)  # It is larger if the teacher needs larger images.
+    train_loader = run.loader.train_batches(progress.epoch, progress.position, loaded_size)
     begin_epoch(training)
-    model.module.train()
+    ddp_model.train()
 
     for batch in train_loader:
         images, targets = mixup(batch.images, batch.targets, batch.rng)
@@ -154,48 +155,55 @@ def train_one_epoch(run: Run, training: Training) -> None:
             with precision.autocast():
                 if teacher:  # It runs first, so that its activations are freed before the student needs the memory.
                     teacher_output = teacher(images, image_size)
-                    images = resize(images, image_size)  # They were loaded at the teacher's size if that is larger.
-                logits, features = model(images)
+                    images = resize(images, image_size)
+                logits, features = ddp_model(images)
                 losses = {"label_loss": criterion(logits, targets)}  # Each term has one value per image.
                 if teacher:
                     losses |= distillation_losses(logits, features, teacher_output, run.task, opt)
                 image_losses = utils.sum_loss_terms(losses, loss_weights, len(images))
-            loss = (image_losses * batch.weights).sum()  # The weights make this the mean over the whole update.
-            scaler.scale(loss).backward()  # Without fp16, this is loss.backward().
+            loss = (image_losses * batch.weights).sum()  # Over all batches and ranks, this gives the update's mean.
+            scaler.scale(loss).backward()  # This is loss.backward(), with loss scaling in fp16.
 
         metrics = {"loss": image_losses, **run.task.train_metrics(logits, targets)}
-        training.train_metric.update_per_image(metrics | losses if len(losses) > 1 else metrics, batch.num_valid)
+        if len(losses) > 1:  # A single term would only repeat the total.
+            metrics |= losses
+        training.train_metric.update_per_image(metrics, batch.unpadded_size)
 
         if batch.ends_update:
-            grad_norm = scaler.unscale_(optimizer)
+            grad_norm = scaler.unscale_(optimizer)  # Call this exactly once per update.
             if opt.grad_clip:
                 clip_gradients(optimizer, opt.grad_clip, opt.grad_clip_mode, grad_norm)
             progress.lr = lr_scheduler.get_lr()
             # An epoch's last update may have only a few images, which should not move the model as far as a full one.
             size_factor = batch.update_samples / min(opt.effective_batch, len(run.data.train))
             set_learning_rate(optimizer, progress.lr * size_factor)
-            scaler.step(optimizer)  # This calls optimizer.step(), unless a gradient is not finite.
+            scaler.step(optimizer)  # This is optimizer.step(), unless the loss or a gradient is not finite.
             scaler.update()
             optimizer.zero_grad()
-            lr_scheduler.update_lr(batch.update_samples)
+            lr_scheduler.update_lr(batch.update_samples)  # Advance the schedule by the images of all ranks.
             if ema:
                 ema.update()
             log_save_or_stop(run, training, batch)
 
 
+def set_rollback_point(training: Training) -> None:
+    """Remember the state that forward passes change, in case the next update is skipped or its images fail to load."""
+    training.bn_buffers.commit()
+    training.train_metric.commit()
+
+
 def begin_epoch(training: Training) -> None:
     training.timer.start()
     training.progress_meter.begin_epoch()
-    training.bn_buffers.commit()
-    training.train_metric.commit()
+    set_rollback_point(training)
 
 
 @contextmanager
 def sync_gradients(run: Run, training: Training, ends_update: bool) -> Iterator[None]:
     """Wrap one forward and backward pass. The last batch of an update averages the gradients over the ranks.
 
-    With that batch, the ranks also exchange their flags. A rank that failed to load its images has been running on
-    blank ones, and all ranks must learn of that before the optimizer step.
+    With that batch, the ranks also exchange their requests to stop or save, and report loading errors. A rank that
+    failed to load its images has been running on blank ones, so all ranks raise its error before the optimizer step.
     """
     if ends_update:
         training.flag_sync.start()
@@ -211,13 +219,12 @@ def sync_gradients(run: Run, training: Training, ends_update: bool) -> Iterator[
 
 
 def log_save_or_stop(run: Run, training: Training, batch: Batch) -> None:
-    """End an update. All ranks act alike here, and only logging and saving wait for the GPU."""
+    """Count the update, and then log, save or stop if that is due. All ranks make the same decisions here."""
     opt, progress, checkpointer, flags = run.opt, training.progress, training.checkpointer, training.flag_sync.flags
     progress.position += batch.update_samples
     progress.updates += 1
     training.timer.tick()
-    training.bn_buffers.commit()
-    training.train_metric.commit()
+    set_rollback_point(training)
     checkpointer.writer.raise_if_failed()
 
     ends_epoch = progress.position == len(run.data.train)
@@ -288,9 +295,12 @@ def train_epochs(run: Run, training: Training) -> Results:
         if (opt.epochs - 1 - progress.epoch) % opt.val_freq == 0:
             last = validate(run, training.model, run.precision, training.ema)
             if last.non_finite and run.comm.is_main:
-                log.warning("This epoch's model cannot be %s: its %s", BEST, messages.divergence_message(last))
+                log.warning(
+                    "This epoch's model is not saved as %s, because its %s", BEST, messages.divergence_message(last)
+                )
             if progress.best_scores and progress.best_scored_on != last.fingerprint():
-                best = validate_best(run, training)  # The validation images have changed, so its metrics are stale.
+                # The validation images have changed since best.pth was evaluated, so its metrics are out of date.
+                best = validate_best(run, training)
                 progress.best_scores = best.metrics if best else {}
                 log.info("%s, on the validation images as they are now: %s", BEST, best or "the file is gone")
             candidate = last.model_or_ema(opt.best_metric)
@@ -302,11 +312,12 @@ def train_epochs(run: Run, training: Training) -> Results:
 
         if progress.epoch % opt.save_freq == 0:
             files_to_save.append(opt.checkpoint_format.format(epoch=progress.epoch))
+        # Short epochs without validation are saved at most once a minute, by rank 0's clock.
         if last or files_to_save or run.comm.broadcast(checkpointer.minutes_since_save() > 1):
             # latest.pth comes last, so that a run that is killed between two files repeats the end of the epoch.
             checkpointer.save([*files_to_save, LATEST], ema_is_best=last is not None and best is last.ema)
 
-    # A resumed run may have had no epoch left, or no better one.
+    # After a resume, `last` and `best` may not have been computed by this process.
     last = last or validate(run, training.model, run.precision, training.ema)
     best = best or validate_best(run, training)
     if (best or last).non_finite:
@@ -334,7 +345,8 @@ def log_epoch(run: Run, training: Training, evaluation: Evaluation | None, val_s
     }
     if run.comm.size > 1:
         hosts, times = zip(*run.comm.gather((run.comm.node.name, training.timer.times)), strict=True)
-        values["rank_wait"] = sum(t.waiting_for_ranks for t in times) / sum(t.total for t in times)
+        total_seconds = sum(t.total for t in times)  # This is 0 if the run was resumed after the epoch's last update.
+        values["rank_wait"] = sum(t.waiting_for_ranks for t in times) / total_seconds if total_seconds else 0.0
     values |= {"skipped_updates": int(training.scaler.skipped_updates), **means}
     if evaluation:
         values |= evaluation.ema.prefixed("ema") if evaluation.ema else {}
@@ -343,6 +355,7 @@ def log_epoch(run: Run, training: Training, evaluation: Evaluation | None, val_s
     previous_row = training.csv_logger.last_row
     log_values(training, utils.Step("epoch", progress.epoch), values)
     if evaluation:
+        # The main metric of each class, for TensorBoard.
         log_values(training, utils.Step(run.task.class_series, progress.epoch), evaluation.by_class())
     if run.comm.is_main:
         messages.log_epoch_problems(values, previous_row, expects_skipped_updates=training.scaler.is_dynamic)
@@ -408,7 +421,7 @@ def set_up_training(args: Options, comm: ProcessGroup, stop: StopSignal, stack: 
         distillation = ProjectedFeatures(model, teacher, opt) if opt.teacher_feature_weight else None
         precision.convert(teacher)
     modules = TrainedModules(model, distillation, frozen_norms).to(comm.device)
-    masters = precision.convert(modules)  # With --apex_opt_level O2, the fp32 copies of the fp16 parameters.
+    masters = precision.convert(modules)  # This casts in place, and returns the fp32 master copies that O2 needs.
 
     # The last options to be resolved are those that depend on the model.
     loaded_size = global_utils.largest_loaded_size(opt)
@@ -417,11 +430,11 @@ def set_up_training(args: Options, comm: ProcessGroup, stop: StopSignal, stack: 
         opt = resolve_auto_batch_size(opt, initial.resumed, dry_run)
     if starts_fine_tuning:
         opt = recipes.apply_lr_defaults(opt, model, has_new_head)
-    if initial.other_fold and not initial.resumed:
+    if initial.other_fold and not initial.resumed:  # All folds of a cross-validation must get the same defaults.
         folds.check_fold_defaults(opt, initial.other_fold)
 
     # The optimizer, the learning-rate schedule and the data loader.
-    ddp_model = dry_run.wrap_model(opt.fp16_allreduce)
+    ddp_model = wrap_for_ddp(dry_run, opt.fp16_allreduce)
     optimizer = create_optimizer(opt, modules, masters)
     bn_buffers = BatchNormBuffers(modules)
     scaler = GradScaler(opt.apex_loss_scale, precision, modules, masters, bn_buffers)
@@ -438,7 +451,7 @@ def set_up_training(args: Options, comm: ProcessGroup, stop: StopSignal, stack: 
 
     # Checkpoints. Anything with state_dict and load_state_dict can be added here. The keys are part of the format.
     components: dict[str, Stateful] = {
-        "objective": ExtraParameters(modules),
+        "objective": ExtraState(modules),  # The layers that are trained with the model.
         "updater": OptimizerState(optimizer, scaler),
         **({"ema": ema} if ema else {}),
         "scheduler": lr_scheduler,
@@ -508,10 +521,10 @@ def train(args: Options, comm: ProcessGroup, stop: StopSignal, stack: ExitStack)
         stack.enter_context(report.write_split_files_in_background(run_dir, run.data, opt.data_dir))
 
     torch.backends.cudnn.benchmark = not opt.deterministic
-    stack.enter_context(settings.keep_freed_memory(comm.device))
+    stack.enter_context(settings.keep_freed_memory(comm.device))  # On a CPU, this avoids page faults in every step.
     stop.has_work_to_save = True
     try:
-        with training.progress_meter.running(may_show_bar=stop.world.is_main):
+        with training.progress_meter.running(may_show_bar=stop.world.is_main):  # One bar, even for independent ranks.
             results = train_epochs(run, training)
     except (Stopped, DataError):  # All ranks raise these together, so the run can be saved.
         if progress.updates:

@@ -1,4 +1,4 @@
-"""Metrics, meters and loggers, and the classic names of the losses and of `save_checkpoint`."""
+"""Metrics, meters and loggers, and re-exports of `accuracy`, `LabelSmoothLoss` and `save_checkpoint`."""
 
 import contextlib
 import csv

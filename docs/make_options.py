@@ -19,9 +19,11 @@ python train.py --help
 The defaults are those for training from scratch. A run that starts from weights uses the
 [fine-tuning defaults](fine-tuning.md) instead.
 
-The log counts epochs from 1, while flags and files count them from 0. An update is one optimizer step. The effective
-batch is the number of images in an update: the batch per rank × ranks × `--batches_per_allreduce`. If an epoch's last
-update has fewer images, its learning rate is lower in proportion."""
+The log counts epochs from 1. Flags, `log.csv` and `result.json` count them from 0, and a numbered checkpoint is named
+after the number of completed epochs.
+
+An update is one optimizer step. The effective batch is the number of images in an update, which is `--batch_size` ×
+`--batches_per_allreduce`. If an epoch's last update has fewer images, its learning rate is lower in proportion."""
 
 SCHEDULES = """
 In these formulas, t goes from 0 at the end of the warm-up to 1 at the end of training.
@@ -43,7 +45,8 @@ RULES = """
 1. If two flags conflict, the later one wins, so a flag that you append to an experiment script always takes effect. The
    earlier flag is dropped, and the log says so. For example, `--optimizer adamw` drops an earlier `--nesterov`,
    `--lr_mode cosine` drops `--lr_stage_list`, and `--lr_per_256` drops `--lr`.
-2. A flag that would have no effect is an error, such as `--mixup_alpha` without `--mixup`. So is an unknown flag.
+2. A flag that would have no effect is an error, such as `--mixup_alpha` without `--mixup`, unless it has its
+   default value. An unknown flag is an error too.
 3. Every switch has an opposite. `--no_mixup` undoes `--mixup`, and `--hflip` undoes `--no_hflip`.
 4. You can append `--evaluate_only` or `--dataloader_testing` to a training command. They ignore the flags that they do
    not use.
@@ -56,8 +59,8 @@ the command line.
 A run's `options.yaml` is such a file. It restores the options that you gave for that run. It does not restore the run's
 folder, its resume flags, or resolved values such as a learning rate that was scaled to the batch size.
 
-In `model_kwargs` and `opt_kwargs`, `1e-6` is a number and `(2, 2, 6, 2)` is a tuple, unless you quote them. A tuple
-needs a line of its own, so write a list inside braces.
+In `model_kwargs` and `opt_kwargs`, `1e-6` is a number and `(2, 2, 6, 2)` is a tuple, unless you quote them. Inside
+`{...}`, write `[2, 2]` instead of `(2, 2)`.
 
 `docs/make_options.py` generates this page from the parser."""
 

@@ -115,7 +115,7 @@ class Task(abc.ABC):
         """A fraction for each class, or NaN for a class without images."""
 
     @abc.abstractmethod
-    def label_doubt(self, outputs: Outputs) -> np.ndarray:
+    def label_error_probability(self, outputs: Outputs) -> np.ndarray:
         """For each image, the model's probability that its label is wrong."""
 
     @abc.abstractmethod
@@ -124,7 +124,7 @@ class Task(abc.ABC):
 
     def error_confidence(self, outputs: Outputs) -> np.ndarray:
         """For each image, how confident the model is in its prediction, if that is wrong."""
-        return self.label_doubt(outputs)
+        return self.label_error_probability(outputs)
 
     @abc.abstractmethod
     def label_names(self, labels: np.ndarray, classes: list[str]) -> list[str]:
@@ -223,7 +223,7 @@ class SingleLabelTask(Task):
             outputs = outputs._replace(probabilities=outputs.probabilities[:, :0])
         return super().confidence_interval(name, outputs)
 
-    def label_doubt(self, outputs: Outputs) -> np.ndarray:
+    def label_error_probability(self, outputs: Outputs) -> np.ndarray:
         return -np.expm1(-outputs.loss)
 
     def error_confidence(self, outputs: Outputs) -> np.ndarray:
@@ -283,7 +283,7 @@ class MultiLabelTask(Task):
     def main_metric_by_class(self, outputs: Outputs, num_classes: int) -> np.ndarray:
         return average_precisions(outputs)
 
-    def label_doubt(self, outputs: Outputs) -> np.ndarray:
+    def label_error_probability(self, outputs: Outputs) -> np.ndarray:
         return np.abs(outputs.probabilities - outputs.labels).max(1)  # That of the most doubtful class.
 
     def describe_error(self, outputs: Outputs, row: int, classes: list[str]) -> tuple[str, str]:

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -74,9 +73,6 @@ class Net(nn.Module):
                 images = images * torch.nan
             elif action == "pause":
                 wait_until_deleted(Path(os.environ["TEST_PAUSE"]))
-            elif action.startswith("sleep"):
-                print("asleep", file=sys.stderr, flush=True)
-                time.sleep(float(action[5:]))
         logits = self.head(self.dropout(self.second(self.first(images)).mean((2, 3))))
         if "overflow" in actions:
             logits.register_hook(lambda gradient: gradient * torch.inf)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import sqlite3
+from copy import deepcopy
 
 import pytest
 import torch
@@ -44,6 +45,22 @@ def test_a_loss_term(follow, base, start, data, out):
     )
     places = [out / "train.log", out / "report.html", *(out / "tensorboard").iterdir()]
     assert all(b"focal_loss" in file.read_bytes() for file in places)
+
+
+def test_a_second_pass(follow, base, start, data, out):
+    model, load = start
+    run = follow("A second pass").train(out, *base, *load, "--no_data_augment", "--batch_size", 45, "--wd", 0)
+    images, labels = torchvision_batch(data / "train")
+    perturbed = deepcopy(model)
+    plain = torch.autograd.grad(F.cross_entropy(model(images), labels), list(model.parameters()))
+    norm = torch.cat([grad.flatten() for grad in plain]).norm()
+    for param, grad in zip(perturbed.parameters(), plain, strict=True):
+        param.data += 0.05 * grad / norm
+    F.cross_entropy(perturbed(images), labels).backward()
+    for (name, param), moved, grad in zip(model.named_parameters(), perturbed.parameters(), plain, strict=True):
+        step = (param - run.weights[name]) / 0.05
+        assert (step - moved.grad).norm() < 0.2 * (grad - moved.grad).norm(), name
+    assert run.weights["first.1.num_batches_tracked"] == 1
 
 
 def test_a_metric(follow, base, tmp_path, out):

@@ -89,7 +89,7 @@ def inherit_options(args: Options, initial: InitialFiles) -> Options:
         arch = args.arch or checkpoint.options["arch"]
     inherited = _model_defaults(args, initial, arch)
     if "input_image_size" in args.given and args.input_image_size != inherited.get("input_image_size"):
-        inherited.pop("val_image_size", None)  # These two belong to the other size.
+        inherited.pop("val_image_size", None)  # These two are not inherited if the input size changes.
         inherited.pop("crop", None)
     if args.crop == "auto" and (initial.is_resume or args.evaluate_only) and "crop" in inherited:
         args = args.replaced(crop=inherited["crop"])  # Even an explicit `auto` was already decided in training.
@@ -184,9 +184,9 @@ def _history_of(checkpoint: Checkpoint, opt: Options, is_same_run: bool) -> Data
     if checkpoint.names_hash and (is_same_run or is_same_data):
         raise UserError(
             f"{checkpoint.file} identifies its hold-out only by the names of all the files, and those have changed. "
-            "Restore the files for one resume, or use other data."
+            "Restore the original files and resume once. Later checkpoints do not need them."
         )
     log.warning(
-        "%s does not list its training images, and its data is gone, so they may be evaluated.", checkpoint.file
+        "%s does not list its training images, and its data is gone, so the metrics may include them.", checkpoint.file
     )
     return DataHistory()

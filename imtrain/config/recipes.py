@@ -25,7 +25,7 @@ TUNED_BATCH, TUNED_IMAGES = 32, 1000  # The learning rates below were tuned at t
 BATCH_SIZES = ((100, 8), (200, 16), (20_000, 32), (100_000, 64), (math.inf, 128))
 MIN_BATCH_PER_RANK = 8  # For batch norm.
 EPOCHS = 7
-# Batch norm makes a layer indifferent to the scale of its weights, so there AdamW's learning rate is relative to it.
+# A layer before batch norm is invariant to the scale of its weights, so its learning rate follows their RMS.
 LR_PER_WEIGHT_RMS, LR_WITHOUT_BATCH_NORM, HEAD_LR = 0.025, 2e-4, 8e-3
 SGD_LR = 0.005
 EQUIVALENT_FLAGS = {"lr": ["lr_per_256"], "batch_size": ["batch_size_per_gpu", "auto_batch_size"]}

@@ -157,7 +157,7 @@ def _count_outputs(opt: Options, classes: list[str]) -> int:
 
 
 def _resolve_task(opt: Options, data: DataSplits, initial: InitialFiles) -> Options:
-    """A pack records whether it is multi-label, so the data has the last word."""
+    """Choose the task and --best_metric. A multi-label pack needs no --multi_label, because it records that."""
     opt = opt.replaced(multi_label=data.multi_label)
     task, metadata = get_task(vars(opt)), initial.checkpoint or initial.export
     if opt.evaluate_only and metadata and metadata.task is not task:

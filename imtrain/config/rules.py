@@ -54,7 +54,11 @@ def apply_rules(
 
     def drop(name: str, later: str) -> None:
         if differs_from_default(name):
-            notes.append(f"--{name} is dropped, because a later flag overrides it (--{later}).")
+            is_turned_off = getattr(args, later) is False
+            typed = (
+                (later.removeprefix("no_") if later.startswith("no_") else f"no_{later}") if is_turned_off else later
+            )
+            notes.append(f"--{name} is dropped, because a later flag overrides it (--{typed}).")
         setattr(values, name, defaults[name])
         overridden_by[name] = later
 

@@ -33,13 +33,13 @@ def list_runs(args: Options, top_dir: str, world: ProcessGroup, comm: ProcessGro
         runs = [args.replaced(save_dir=os.path.join(top_dir, fold_name(fold)), cv_id=fold) for fold in folds]
     else:
         run = args.replaced(save_dir=os.path.join(top_dir, f"rank{rank}") if args.independent_training else top_dir)
-        runs = [run if _trains(run) else comm.on_main(partial(_apart_from_training, run))]
+        runs = [run if _trains(run) else comm.on_main(partial(_use_subfolder_of_training_run, run))]
     for run in runs:
         comm.on_main(partial(check_nothing_is_overwritten, run))
     return runs
 
 
-def _apart_from_training(args: Options) -> Options:
+def _use_subfolder_of_training_run(args: Options) -> Options:
     """An evaluation or a loader test that is given a training run's folder writes into a subfolder of it."""
     run_dir = args.to_dataclass(RunDir)
     if args.evaluate_only and args.auto_resume and not (args.resume or args.load_parameters_from):

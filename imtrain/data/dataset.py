@@ -18,13 +18,14 @@ import mmap
 import random
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from imtrain.data.cache import RESIZED_VARIANT, Footprint, ImageCache, MultiScaleImage
-from imtrain.data.decode import LazyImage, StoredImage, UnreadableImageError
+from imtrain.data.decode import LazyImage, UnreadableImageError
 from imtrain.data.formats import rgb_to_rgbx, rgbx_to_rgb
+from imtrain.data.readers.split import Split
 from imtrain.data.sampler import seeded_rngs
 from imtrain.data.transforms import Augmentation, Preprocessing
 from imtrain.distributed.comm import ProcessGroup
@@ -40,24 +41,7 @@ MAX_REPLACEMENTS = 100
 PIXELS_PER_CHUNK = 2**17  # A chunk of this size stays in the CPU cache from one transform to the next.
 
 
-class LabelledImages(Protocol):
-    """The interface that the loader needs from a split of a dataset."""
-
-    @property
-    def labels(self) -> np.ndarray: ...
-
-    def __len__(self) -> int: ...
-
-    def path(self, index: int) -> str:
-        """Return the name of the image for messages."""
-
-    def read(self, index: int) -> StoredImage: ...
-
-    def open(self, index: int, is_verified: bool = False) -> LazyImage:
-        """Read the image and pass it to `open_image`."""
-
-
-def sampled_sizes(split: LabelledImages) -> list[Size]:
+def sampled_sizes(split: Split) -> list[Size]:
     """Return the sizes of a few evenly spaced images."""
     sizes = []
     for index in _sampled_indices(split):
@@ -67,7 +51,7 @@ def sampled_sizes(split: LabelledImages) -> list[Size]:
     return sizes
 
 
-def _sampled_indices(split: LabelledImages) -> list[int]:
+def _sampled_indices(split: Split) -> list[int]:
     return np.linspace(0, len(split) - 1, NUM_SAMPLED_IMAGES).astype(int).tolist()
 
 
@@ -86,7 +70,7 @@ class LoadResult(NamedTuple):
 class ImageDataset:
     """A split together with its transform. It loads many samples at once, into a buffer that the caller provides."""
 
-    split: LabelledImages
+    split: Split
     preprocessing: Preprocessing
     max_size: Size
     """The largest image size that will be requested."""
@@ -216,7 +200,7 @@ class UnreadableFiles:
     It logs each file once, lists all of them in `list_file`, and stops the run when a split has too many.
     """
 
-    def __init__(self, splits: Mapping[str, LabelledImages], comm: ProcessGroup, list_file: Path | None = None) -> None:
+    def __init__(self, splits: Mapping[str, Split], comm: ProcessGroup, list_file: Path | None = None) -> None:
         self.splits, self.comm, self.list_file = splits, comm, list_file
         self.known: dict[_ImageId, _Failure] = {}
         """The failures that have been synchronised, which are the same on all ranks."""

@@ -48,7 +48,7 @@ class Batch(NamedTuple):
     """Each image's index in the training split."""
     weights: Tensor
     """Each image's weight in the loss. Weighted sums, added over an update and averaged over ranks, give its mean."""
-    num_valid: int
+    unpadded_size: int
     """The images after this many are padding, which keeps a short batch at full size. Their weight is zero."""
     rng: random.Random
     """Depends only on the seed, epoch, position and rank, so a resumed run gets the same random numbers."""
@@ -180,14 +180,14 @@ class DataLoader:
             # With the global generators seeded for each batch, dropout has no state that a checkpoint must save.
             seed_everything(rng.getrandbits(63), comm.device)
             weights = torch.full((len(each.indices),), comm.size / each.update_samples, device=comm.device)
-            if each.num_valid < len(weights):
-                weights[each.num_valid :].zero_()
+            if each.unpadded_size < len(weights):
+                weights[each.unpadded_size :].zero_()
             yield Batch(
                 images=self.train_normalizer(batch.pixels, batch.boxes if opt.random_erase else None),
                 targets=self._targets(batch.labels),
                 indices=batch.indices,
                 weights=weights,
-                num_valid=each.num_valid,
+                unpadded_size=each.unpadded_size,
                 rng=rng,
                 ends_update=each.ends_update,
                 update_samples=each.update_samples,

@@ -26,7 +26,7 @@ class BatchIndices(NamedTuple):
     indices: np.ndarray
     positions: np.ndarray
     """Each image's position in the epoch, which seeds its augmentation."""
-    num_valid: int
+    unpadded_size: int
     """How many of the images count. The rest pad a short training batch, and have zero weight in the loss."""
     update_samples: int = 0
     """In training, the number of images in this batch's optimizer update, over all its batches and all ranks."""
@@ -75,7 +75,7 @@ class TrainingSampler:
                 batch = BatchIndices(
                     indices=order[positions % total],
                     positions=positions,
-                    num_valid=max(0, min(update_end - first, self.batch_size)),
+                    unpadded_size=max(0, min(update_end - first, self.batch_size)),
                     update_samples=update_end - update_start,
                     ends_update=rank_0_start + stride >= update_end,
                 )

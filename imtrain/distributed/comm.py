@@ -1,4 +1,4 @@
-"""The interface for communication between ranks. `ProcessGroup` is a single process, and each back end subclasses it.
+"""Communication between ranks. `ProcessGroup` implements it for one process, and back ends extend it.
 
 A variable that holds a process group is called `comm` throughout imtrain.
 """
@@ -94,6 +94,9 @@ class DistributedModel:
 
     def __call__(self, images: Tensor) -> Any:
         return self.module(images)
+
+    def train(self) -> None:
+        self.module.train()
 
     def _backend_context(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

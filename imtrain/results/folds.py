@@ -14,10 +14,9 @@ import numpy as np
 
 from imtrain.config.options import PATH_FLAGS, Options
 from imtrain.metrics import format_metric
-from imtrain.results import html
+from imtrain.results import report
 from imtrain.results.checkpoint import Checkpoint, read_checkpoint
 from imtrain.results.evaluation import Evaluation
-from imtrain.results.report import relative_paths
 from imtrain.results.resume import changed_options, format_changes, read_done_record
 from imtrain.results.run_dir import DONE, DOUBTED, LATEST, OUT_OF_FOLD, REPORT, RESULT, RunDir, fold_name
 from imtrain.system.errors import UserError
@@ -87,8 +86,8 @@ def _prediction_rows(evaluation: Evaluation, opt: Options) -> Iterator[list[Any]
     images = evaluation.split.subset(outputs.indices)
     probability_columns = [f"p_{name}" for name in classes[: outputs.probabilities.shape[1]]]
     yield ["path", "label", "fold", "predicted", "doubt", *probability_columns]
-    numbers = np.column_stack([task.label_doubt(outputs), outputs.probabilities])
-    columns = (relative_paths(images, opt.data_dir), images.label_texts(), outputs.predicted, numbers)
+    numbers = np.column_stack([task.label_error_probability(outputs), outputs.probabilities])
+    columns = (report.relative_paths(images, opt.data_dir), images.label_texts(), outputs.predicted, numbers)
     for path, label, predicted, values in zip(*columns, strict=True):
         predicted_text = "|".join(task.label_names(predicted, classes))
         yield [path, label, opt.cv_id, predicted_text, *values.astype(float).round(6).tolist()]
@@ -97,7 +96,7 @@ def _prediction_rows(evaluation: Evaluation, opt: Options) -> Iterator[list[Any]
 def write_fold_predictions(run_dir: RunDir, evaluation: Evaluation, opt: Options) -> None:
     """Thumbnails of the mistakes are saved too, because the job that summarises the folds may not have the images."""
     _write_csv(run_dir / OUT_OF_FOLD, _prediction_rows(evaluation, opt))
-    write_text(run_dir / DOUBTED, json.dumps(html.most_confident_mistakes(evaluation, evaluation.split.classes)))
+    write_text(run_dir / DOUBTED, json.dumps(report.most_confident_mistakes(evaluation, evaluation.split.classes)))
 
 
 def _concatenate_csv(files: list[Path]) -> Iterator[list[str]]:
@@ -152,19 +151,19 @@ def _write_summary_report(top_dir: Path, folds: list[Path], summary: Mapping[str
     ]
     sections = [
         "<p>The mean and the standard deviation of the folds' last epochs. Each fold's folder has its own report.</p>",
-        html.tiles(means),
-        f"<h2>Folds</h2>{html.table(['Fold', 'Images', *names], rows, 1)}",
+        report.html_tiles(means),
+        f"<h2>Folds</h2>{report.html_table(['Fold', 'Images', *names], rows, 1)}",
     ]
     if all((fold / DOUBTED).exists() for fold in folds):
         _write_csv(top_dir / OUT_OF_FOLD, _concatenate_csv([fold / OUT_OF_FOLD for fold in folds]))
-        mistakes = [html.Mistake(*each) for fold in folds for each in json.loads((fold / DOUBTED).read_bytes())]
+        mistakes = [report.Mistake(*each) for fold in folds for each in json.loads((fold / DOUBTED).read_bytes())]
         sections += [
             "<h2>Most doubtful labels</h2>",
             f"<p>Each image is predicted by the model that was not trained on it. {OUT_OF_FOLD} lists them all.</p>",
-            html.mistake_cards(sorted(mistakes, key=lambda each: -each.confidence)[: html.MISTAKES_SHOWN]),
+            report.mistake_cards(sorted(mistakes, key=lambda each: -each.confidence)[: report.MISTAKES_SHOWN]),
         ]
         log.info("Out-of-fold predictions: %s", top_dir / OUT_OF_FOLD)
     else:
         log.info("There is no %s, because some folds have no %s.", OUT_OF_FOLD, DOUBTED)
-    write_text(top_dir / REPORT, html.page(f"{top_dir.name}: {len(folds)} folds", sections))
+    write_text(top_dir / REPORT, report.html_page(f"{top_dir.name}: {len(folds)} folds", sections))
     log.info("Report: %s", top_dir / REPORT)

@@ -76,7 +76,7 @@ def _has_updates_left(progress: Mapping[str, Any], opt: Options) -> bool:
 def _finished_with_other_options(path: Path | str, changes: dict[str, str]) -> UserError:
     return UserError(
         f"{path} holds a finished run with other options ({format_changes(changes)}), and nothing is left to train. "
-        "Start a new run in another --save_dir, or continue this one with more --epochs (and --early_stop)."
+        "Start a new run in another --save_dir, or raise --epochs, and also --early_stop if it stopped early."
     )
 
 

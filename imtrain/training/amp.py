@@ -117,12 +117,13 @@ class GradScaler:
         self.skipped_updates = torch.zeros_like(self.good_updates)
 
     def scale(self, loss: Tensor) -> Tensor:
-        """Multiplying by zero keeps a NaN, so a non-finite loss gives non-finite gradients, which all ranks see."""
+        """Return the loss times the loss scale."""
+        # The term with 0 turns a non-finite loss into NaN gradients, so that after the all-reduce all ranks skip.
         return loss * (self.loss_scale + 0 * loss.detach())
 
     @torch.no_grad()
     def unscale_(self, optimizer: torch.optim.Optimizer) -> Tensor:
-        """Divide the gradients by the loss scale, and return their total norm. Call this before `step`."""
+        """Divide the gradients by the loss scale, and return their total norm. Call it once, before `step`."""
         for param, master in self.masters.items():
             master.grad = None if param.grad is None else param.grad.float()
             param.grad = None

@@ -47,7 +47,7 @@ class OptimizerState:
 
 
 @dataclasses.dataclass
-class ExtraParameters:
+class ExtraState:
     """The state of a module without its `model` attribute, which the checkpoint stores as `state_dict`."""
 
     module: nn.Module

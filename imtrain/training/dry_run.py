@@ -31,7 +31,7 @@ class DryRun:
     student_size: Size
 
     @contextlib.contextmanager
-    def _restoring_model(self) -> Iterator[None]:
+    def restoring_model(self) -> Iterator[None]:
         before = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self.model.train()
         yield
@@ -39,7 +39,7 @@ class DryRun:
         for name, buffer in self.model.named_buffers():
             buffer.copy_(before.get(name, buffer))
 
-    def _step(self, batch_size: int = 2, model: DistributedModel | None = None) -> None:
+    def step(self, batch_size: int = 2, model: DistributedModel | None = None) -> None:
         model = model or DistributedModel(self.model, self.comm)
         images = probe_images(self.model, self.loaded_size, batch_size).to(self.precision.input_dtype)
         with model.sync_gradients():
@@ -49,31 +49,12 @@ class DryRun:
             torch.stack([output.float().mean() for output in (logits, *features)]).sum().backward()
         del teacher_output  # As in a real step, it takes up memory until here.
 
-    def wrap_model(self, fp16_allreduce: bool) -> DistributedModel:
-        """Wrap the model for the process group's back end."""
-        if self.comm.backend == "single":
-            return DistributedModel(self.model, self.comm)
-        params = [param for param in self.model.parameters() if param.requires_grad]
-        in_gradient_order: list[Tensor] = []
-        with self._restoring_model(), contextlib.ExitStack() as hooks:
-            for param in params:
-                hooks.enter_context(param.register_post_accumulate_grad_hook(in_gradient_order.append))
-            self._step()
-            has_unused_parameters = any(param.grad is None for param in params)
-        wrapped = self.comm.wrap_model(self.model, fp16_allreduce, has_unused_parameters)
-        # DDP rebuilds its buckets after its first step. Taking that step now keeps a resumed run's sums identical.
-        with self._restoring_model():
-            self._step(model=wrapped)
-        if self.comm.size > 1:
-            wrapped.measure_wait_after(in_gradient_order[-1])
-        return wrapped
-
     def _peak_bytes(self, batch_size: int) -> int:
         if self.comm.device.type == "cuda":
-            with self._restoring_model():
-                self._step(batch_size)  # From here on the gradients exist, as they do with gradient accumulation.
+            with self.restoring_model():
+                self.step(batch_size)  # From here on the gradients exist, as they do with gradient accumulation.
                 torch.cuda.reset_peak_memory_stats()
-                self._step(batch_size)
+                self.step(batch_size)
             return torch.cuda.max_memory_allocated()
         # The CPU allocator has no statistics. Twice the tensors saved for backward leaves room for temporaries.
         saved_bytes = []
@@ -82,8 +63,8 @@ class DryRun:
             saved_bytes.append(tensor.nbytes)
             return tensor
 
-        with self._restoring_model(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            self._step(batch_size)
+        with self.restoring_model(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            self.step(batch_size)
         return 2 * sum(saved_bytes)
 
     def max_batch_size(self) -> int:
@@ -106,3 +87,24 @@ class DryRun:
         if batch_size < 2:
             raise UserError("not even a small batch fits in memory. Choose a smaller model or --input_image_size.")
         return batch_size
+
+
+def wrap_for_ddp(dry_run: DryRun, fp16_allreduce: bool) -> DistributedModel:
+    """Wrap the dry run's model for the process group's back end."""
+    model, comm = dry_run.model, dry_run.comm
+    if comm.backend == "single":
+        return DistributedModel(model, comm)
+    params = [param for param in model.parameters() if param.requires_grad]
+    in_gradient_order: list[Tensor] = []
+    with dry_run.restoring_model(), contextlib.ExitStack() as hooks:
+        for param in params:
+            hooks.enter_context(param.register_post_accumulate_grad_hook(in_gradient_order.append))
+        dry_run.step()
+        has_unused_parameters = any(param.grad is None for param in params)
+    wrapped = comm.wrap_model(model, fp16_allreduce, has_unused_parameters)
+    # DDP rebuilds its buckets after its first step. Taking that step now keeps a resumed run's sums identical.
+    with dry_run.restoring_model():
+        dry_run.step(model=wrapped)
+    if comm.size > 1:
+        wrapped.measure_wait_after(in_gradient_order[-1])
+    return wrapped

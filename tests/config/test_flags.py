@@ -202,3 +202,12 @@ def test_random_options_survive_options_yaml(tmp_path):
         again = parse(f"--config {tmp_path}/o.yaml")
         assert vars(again) == vars(opt) and yaml.safe_load((tmp_path / "o.yaml").read_text())["epochs"] == opt.epochs
         assert set(again.given) == set(opt.given)
+
+
+@pytest.mark.parametrize(
+    ("flags", "later"),
+    [("--mixup_alpha 0.4", "--no_mixup"), ("--vflip", "--no_data_augment"), ("--lr 1", "--lr_per_256=1")],
+)
+def test_the_note_on_a_dropped_flag_names_the_later_flag_as_typed(flags, later):
+    [note] = parse(f"{flags} {later}").notes
+    assert note.startswith(flags.split()[0]) and f"({later.partition('=')[0]})" in note

@@ -30,7 +30,7 @@ def test_ranks_share_out_the_updates_of_one_process():
         ]
         done, update = start, []
         for step in zip(*by_rank, strict=True):
-            update += [index for each in step for index in each.indices[: each.num_valid]]
+            update += [index for each in step for index in each.indices[: each.unpadded_size]]
             assert {(len(each.indices), each.ends_update) for each in step} == {(batch, step[0].ends_update)}
             if step[0].ends_update:
                 assert update == list(order[done:][:effective]) and step[0].update_samples == len(update)

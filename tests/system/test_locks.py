@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import Started, events, have_no_locks, refusal, start_by_hand, train, wait_until
+from helpers import Started, have_no_locks, refusal, start_by_hand, train, wait_until
 
 # This process holds a folder until its standard input is closed. With the kind "cache", it instead waits for that
 # moment and then increments a shared counter ten times.
@@ -139,13 +139,13 @@ def test_work_on_the_cache_is_done_by_one_process_at_a_time(spawn, tmp_path, fil
     assert (tmp_path / "counter").read_text() == "30"
 
 
-def test_without_locks_ranks_start_together_and_a_run_keeps_its_folder_until_it_is_killed(base, tmp_path, out):
+def test_without_locks_ranks_start_together_and_a_run_keeps_its_folder_until_it_is_killed(base, tmp_path, out, pause):
     flags, settings = [*base, "--auto_resume"], {"prepare": have_no_locks}
     empty_cache = {"IMTRAIN_CACHE": str(tmp_path / "cache")}
     for rank in start_by_hand([tmp_path / "first"] * 4, *flags, env=empty_cache, **settings):
         rank.finish()
-    running = Started(out, *flags, env=events("train:1:sleep100:0"), **settings)
-    wait_until(lambda: "asleep" in running.output)
+    running = Started(out, *flags, env=pause.at(1), **settings)
+    pause.wait()
     assert "in use" in refusal(out, *flags, **settings)
     running.process.kill()
     running.process.join()

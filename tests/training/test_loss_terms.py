@@ -15,7 +15,7 @@ def test_a_scalar_term_with_its_own_parameter_is_logged_trained_saved_and_resume
     copy.edit(
         "train.py", "self.model = model\n", "self.model = model\n        self.own = nn.Parameter(torch.ones(1))\n"
     )
-    added = '"pull": (model.module.own.sum() - 3) ** 2, "seven": logits.new_tensor(7.0)'
+    added = '"pull": (ddp_model.module.own.sum() - 3) ** 2, "seven": logits.new_tensor(7.0)'
     copy.edit("train.py", 'losses = {"label_loss"', f'losses = {{{added}, "label_loss"')
     copy.edit("train.py", "loss_weights = {", 'loss_weights = {"pull": 0.5, "seven": 0, ')
     flags = [*base, "--epochs", 2, "--momentum", 0, "--lr_mode", "step", "--lr_stage_list", 9, "--auto_resume"]
@@ -42,7 +42,11 @@ def test_a_term_that_would_be_misread_is_refused(name, shape, message):
 def test_a_batch_carries_the_index_and_the_weight_of_each_image(base, tmp_path, out):
     copy = Copy(tmp_path / "code")
     rows = "zip(batch.indices.tolist(), batch.targets.tolist(), batch.weights.tolist())"
-    copy.edit("train.py", "    for batch in train_loader:\n", f"    for batch in train_loader:\n        print('rows', list({rows}))\n")
+    copy.edit(
+        "train.py",
+        "    for batch in train_loader:\n",
+        f"    for batch in train_loader:\n        print('rows', list({rows}))\n",
+    )
     lines = copy.train(out, *base).output.splitlines()
     batches = [ast.literal_eval(line.removeprefix("rows")) for line in lines if line.startswith("rows")]
     assert [sum(weight for _, _, weight in rows) for rows in batches] == pytest.approx([1] * 4)
