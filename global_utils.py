@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from imtrain.config import values
 from imtrain.config.options import COLUMN_FLAGS, PATH_FLAGS, Options
 from imtrain.config.parser import ArgumentGroup, Parser, add_source_flags, add_switch
@@ -547,6 +545,8 @@ class _ConsoleHandler(logging.Handler):
         self.setFormatter(logging.Formatter(f"[rank {rank}] %(message)s" if rank else "%(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         encoding = getattr(stream, "encoding", None) or "utf-8"  # A StringIO has none.
         text = self.format(record).encode(encoding, "backslashreplace").decode(encoding)

@@ -29,7 +29,7 @@ from imtrain.tasks import (
     DEFAULT_THRESHOLD,
     MULTI_LABEL,
     SINGLE_LABEL,
-    Columns,
+    PredictionColumns,
     Rows,
     probability_columns,
     top_k_columns,
@@ -94,7 +94,7 @@ def _read_sample(file: Path, folder: Path) -> SampleSubmission:
     return SampleSubmission(file, table.header, ids, images, set(map(str, table.columns[1])))
 
 
-def _columns_like(sample: SampleSubmission, model: Ensemble, args: argparse.Namespace) -> Columns:
+def _columns_like(sample: SampleSubmission, model: Ensemble, args: argparse.Namespace) -> PredictionColumns:
     header, classes = sample.header[1:], model.classes
     class_index = {class_key(name): index for index, name in enumerate(classes)}
     if all(class_key(name) in class_index for name in header):
@@ -116,7 +116,7 @@ def _columns_like(sample: SampleSubmission, model: Ensemble, args: argparse.Name
     )
 
 
-def _choose_columns(args: argparse.Namespace, model: Ensemble, sample: SampleSubmission | None) -> Columns:
+def _choose_columns(args: argparse.Namespace, model: Ensemble, sample: SampleSubmission | None) -> PredictionColumns:
     if args.threshold and model.task is not MULTI_LABEL:
         raise UserError("--threshold is for a model that was trained with --multi_label. Remove the flag.")
     if sample:
@@ -125,7 +125,7 @@ def _choose_columns(args: argparse.Namespace, model: Ensemble, sample: SampleSub
         if len(model.members) > 1:
             raise UserError("the embeddings of different models cannot be averaged. Pass one checkpoint.")
         header = [f"feature_{number}" for number in range(model.members[0].embedding_width())]
-        return Columns(header, lambda values: [[float(f"{x:.7g}") for x in row] for row in values.tolist()])
+        return PredictionColumns(header, lambda values: [[float(f"{x:.7g}") for x in row] for row in values.tolist()])
     if args.per_class:
         return probability_columns(model.classes, range(len(model.classes)))
     if args.topk:

@@ -35,7 +35,7 @@ Rows = list[list[object]]
 DEFAULT_THRESHOLD = 0.5  # With --multi_label, a class is predicted where its probability is above this.
 
 
-class Columns(NamedTuple):
+class PredictionColumns(NamedTuple):
     """Columns of a CSV file of predictions."""
 
     header: list[str]
@@ -47,11 +47,11 @@ def _rounded(probabilities: Tensor) -> Rows:
     return probabilities.double().round(decimals=6).tolist()
 
 
-def probability_columns(header: list[str], class_indices: Sequence[int]) -> Columns:
-    return Columns(header, lambda probabilities: _rounded(probabilities[:, list(class_indices)]))
+def probability_columns(header: list[str], class_indices: Sequence[int]) -> PredictionColumns:
+    return PredictionColumns(header, lambda probabilities: _rounded(probabilities[:, list(class_indices)]))
 
 
-def top_k_columns(classes: list[str], k: int) -> Columns:
+def top_k_columns(classes: list[str], k: int) -> PredictionColumns:
     def cells(probabilities: Tensor) -> Rows:
         values, labels = (each[:, :k] for each in probabilities.sort(descending=True, stable=True))
         return [
@@ -60,7 +60,7 @@ def top_k_columns(classes: list[str], k: int) -> Columns:
         ]
 
     suffixes = ["", *(f"_{rank}" for rank in range(2, min(k, len(classes)) + 1))]
-    return Columns([f"{name}{suffix}" for suffix in suffixes for name in ("label", "probability")], cells)
+    return PredictionColumns([f"{name}{suffix}" for suffix in suffixes for name in ("label", "probability")], cells)
 
 
 class Task(abc.ABC):
@@ -133,11 +133,11 @@ class Task(abc.ABC):
     # Prediction
 
     @abc.abstractmethod
-    def label_column(self, header: str, classes: list[str], threshold: float | None) -> Columns:
+    def label_column(self, header: str, classes: list[str], threshold: float | None) -> PredictionColumns:
         """One column with the predicted class or classes. `threshold` is the value of --threshold, if given."""
 
     @abc.abstractmethod
-    def default_columns(self, classes: list[str], threshold: float | None) -> Columns:
+    def default_columns(self, classes: list[str], threshold: float | None) -> PredictionColumns:
         """What imtrain.predict writes unless a flag asks for other columns."""
 
     # The same for all tasks
@@ -235,10 +235,13 @@ class SingleLabelTask(Task):
     def label_names(self, labels: np.ndarray, classes: list[str]) -> list[str]:
         return [] if labels == NO_PREDICTION else [classes[labels]]
 
-    def label_column(self, header: str, classes: list[str], threshold: float | None) -> Columns:
-        return Columns([header], lambda probabilities: [[classes[label]] for label in probabilities.argmax(1).tolist()])
+    def label_column(self, header: str, classes: list[str], threshold: float | None) -> PredictionColumns:
+        def cells(probabilities: Tensor) -> Rows:
+            return [[classes[label]] for label in probabilities.argmax(1).tolist()]
 
-    def default_columns(self, classes: list[str], threshold: float | None) -> Columns:
+        return PredictionColumns([header], cells)
+
+    def default_columns(self, classes: list[str], threshold: float | None) -> PredictionColumns:
         return top_k_columns(classes, 1)
 
 
@@ -293,16 +296,16 @@ class MultiLabelTask(Task):
     def label_names(self, labels: np.ndarray, classes: list[str]) -> list[str]:
         return list(itertools.compress(classes, labels))
 
-    def label_column(self, header: str, classes: list[str], threshold: float | None) -> Columns:
+    def label_column(self, header: str, classes: list[str], threshold: float | None) -> PredictionColumns:
         separator = "|" if any(" " in name for name in classes) else " "
 
         def cells(probabilities: Tensor) -> Rows:
             predicted = (probabilities > (threshold or DEFAULT_THRESHOLD)).numpy()
             return [[separator.join(self.label_names(row, classes))] for row in predicted]
 
-        return Columns([header], cells)
+        return PredictionColumns([header], cells)
 
-    def default_columns(self, classes: list[str], threshold: float | None) -> Columns:
+    def default_columns(self, classes: list[str], threshold: float | None) -> PredictionColumns:
         return self.label_column("labels", classes, threshold)
 
 

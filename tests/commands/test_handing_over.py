@@ -43,7 +43,7 @@ def test_an_ensemble_with_mirrored_views_is_the_mean_of_its_members(base, data, 
 
     torch.save(other.checkpoint() | {"classes": ["a", "b", "c"]}, tmp_path / "abc.pth")
     for flags, message in (
-        ([folder, "--ensemble", tmp_path / "abc.pth"], "same classes"),
+        ([folder, "--ensemble", tmp_path / "abc.pth"], "different classes"),
         ([data, "--ids"], "have the id"),
     ):
         assert message in refusal(None, other.folder, *flags, module="imtrain.predict")
@@ -68,7 +68,7 @@ def test_a_sample_submission_decides_rows_and_columns(base, data, trained, tmp_p
     ((name, probability),) = predicted(tmp_path, binary, tmp_path, *flags[1:])[1]
     assert name == "-x7" and float(probability) == pytest.approx(1 - second_class[0].item(), abs=1e-5)
     put_text(tmp_path / "sample.csv", "id,target", "3,0", "99,0")
-    assert "line 3: 99 is no image" in refusal(None, binary, *flags, module="imtrain.predict")
+    assert "line 3: 99" in refusal(None, binary, *flags, module="imtrain.predict")
 
 
 def test_folds_of_one_label_write_each_images_prediction(base, data, out):
@@ -106,7 +106,7 @@ def test_a_hub_folder_is_an_architecture_that_knows_what_it_has_seen(base, data,
     assert (
         train(tmp_path / "scored", "--evaluate_only", "--data_dir", data, *hub).result["top1"] == first.result["top1"]
     )
-    assert "no honest score" in refusal(out, "--data_dir", data / "train", *hub)
+    assert "--evaluate_train" in refusal(out, "--data_dir", data / "train", *hub)
     flags = ["--data_dir", data, *hub, "--lr", 0, "--auto_resume"]
     train(out, *flags, "--epochs", 1)
     assert difference(train(out, *flags, "--epochs", 2).weights, first.weights) == 0

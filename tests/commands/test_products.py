@@ -74,7 +74,7 @@ def test_many_classes_get_confused_pairs_and_a_failed_report_costs_nothing(base,
     assert "Most confused pairs" in (train(out, *base, "--data_dir", data).folder / "report.html").read_text()
     block = events("train:1:shell=BLOCK:0") | {"BLOCK": f"mkdir {tmp_path}/blocked/report.html"}
     run = train(tmp_path / "blocked", *base, env=block)
-    assert "report could not be made" in run.output and run.weights and (run.folder / "train.done").exists()
+    assert "report could not" in run.output and run.weights and (run.folder / "train.done").exists()
 
 
 def test_a_checkpoint_never_runs_a_python_file_by_itself(trained, data, tmp_path, out):

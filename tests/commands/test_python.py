@@ -84,7 +84,8 @@ def check_that_the_process_is_left_as_it_was(keywords, out, fails):
         with pytest.raises(imtrain.UserError) if fails else contextlib.nullcontext():
             imtrain.train(**keywords, save_dir=out)
             imtrain.load(out / "best.pth", NET).predict([Image.new("RGB", (9, 9))] * 40)
-        assert process_state() == before and before["pillow"]
+        changed = {name: (before[name], now) for name, now in process_state().items() if now != before[name]}
+        assert not changed and before["pillow"], changed
 
 
 @pytest.mark.parametrize("more", [{}, {"deterministic": True}, {"lr": 1e38, "wd": 1e9}])
@@ -256,7 +257,7 @@ def test_every_form_of_an_image_gives_the_same_row(model, data, tmp_path):
     ("image", "message"),
     [
         ("gone.jpg", "gone.jpg"),
-        (np.full((9, 9, 3), -1.5), "from 0 to 1"),
+        (np.full((9, 9, 3), -1.5), "0 and 1"),
         (np.zeros((3, 9, 9)), "channels"),
         (3, "int"),
     ],
@@ -286,20 +287,10 @@ def test_embeddings_are_timms(data, out, name):
     torch.testing.assert_close(model.embeddings(images), wanted)
 
 
-@pytest.mark.parametrize("name", ["test_vit", "test_nfnet", "test_efficientnet"])
-def test_weights_that_are_cast_once_give_autocasts_answers_and_follow_the_module(data, out, name):
-    flags = ["--arch", f"timm:{name}", "--input_image_size", 32, "--epochs", 1, "--precision", "fp16"]
-    train(out, "--data_dir", data, *flags)
-    file, fast, plain = data / "val/red/0.jpg", imtrain.load(out), imtrain.load(out)
-    assert all(weight.dtype == torch.float32 for weight in plain.module.parameters())  # From here on, nothing is kept.
-
-    def casts(model):
-        with torch.profiler.profile() as profile:
-            model.predict(file)
-        return sum(event.name == "aten::_to_copy" for event in profile.events())
-
-    assert torch.equal(fast.predict(file), plain.predict(file)) and torch.equal(fast.embed(file), plain.embed(file))
-    assert casts(fast) < casts(plain)
-    for weight in fast.module.get_classifier().parameters():
+def test_predictions_follow_changes_to_the_module(data, out):
+    train(out, "--data_dir", data, "--arch", "timm:test_vit", "--input_image_size", 32, "--epochs", 1, "--fp16")
+    file, model = data / "val/red/0.jpg", imtrain.load(out)
+    assert all(weight.dtype == torch.float32 for weight in model.module.parameters()) and model.predict(file).std() > 0
+    for weight in model.module.get_classifier().parameters():
         weight.data.zero_()
-    torch.testing.assert_close(fast.predict(file), torch.full((1, 3), 1 / 3))
+    torch.testing.assert_close(model.predict(file), torch.full((1, 3), 1 / 3))

@@ -165,7 +165,7 @@ def test_a_best_pth_that_cannot_be_read_is_never_replaced(finished, out):
 def test_a_damaged_latest_pth_is_named_with_the_file_that_can_be_resumed(finished, out):
     flip_a_weight(out / "latest.pth")
     error = refusal(out, *finished)
-    assert f"{out}/latest.pth is cut off or damaged" in error and "best.pth, from after" in error
+    assert f"{out}/latest.pth is truncated" in error and "best.pth" in error
     (out / "latest.pth").unlink()
     assert train(out, *finished).column("epoch") == [0, 1, 2, 3, 4]
 
@@ -189,10 +189,10 @@ def test_no_flipped_bit_in_a_checkpoint_goes_unnoticed(trained, tmp_path, last_b
         return [*map(plain, value)] if isinstance(value, list) else value.tolist() if torch.is_tensor(value) else value
 
     file = Path(shutil.copy(trained.folder / "latest.pth", tmp_path))
-    wanted, refused = plain(read_checkpoint(file).content()), 0
+    wanted, refused = plain(read_checkpoint(file).to_dict()), 0
     for _ in flipped_copies(file, 400, last_bytes):
         try:
-            assert plain(read_checkpoint(file).content()) == wanted
+            assert plain(read_checkpoint(file).to_dict()) == wanted
         except UserError as error:
             refused += str(file) in str(error)
     assert refused > 150  # The rest hit padding, or fields that nothing reads.

@@ -178,11 +178,11 @@ def test_a_changed_model_or_class_list_is_refused(finished, data, tmp_path, out)
     assert "pink" in refusal(out, *flags, "--data_dir", other)
 
 
-@pytest.mark.parametrize("fault", ["cut off", "Python object", "newer"])
+@pytest.mark.parametrize("fault", ["truncated", "Python object", "newer"])
 def test_a_file_that_cannot_be_resumed_is_refused_by_name(finished, out, fault):
     file = out / "latest.pth"
     torch.save(torch.load(file) | ({"format_version": 99} if fault == "newer" else {"x": argparse.Namespace()}), file)
-    if fault == "cut off":
+    if fault == "truncated":
         os.truncate(file, 9000)
     before, error = file.read_bytes(), refusal(out, *finished, "--epochs", 5, "--auto_resume")
     assert str(file) in error and fault in error and file.read_bytes() == before

@@ -156,7 +156,7 @@ def test_a_transformer_teaches_by_logits_and_mismatches_are_refused(base, tmp_pa
     flags += ["--teacher_load_parameters_from"]
     assert "(N, 4) and the student's (N, 3)" in refusal(out, *flags, tmp_path / "4")
     stages = ["--teacher_feature_weight", 1, "--target_downsample_ratio", 4]
-    assert "[(16, 4, 4)] and the teacher []" in refusal(out, *flags, tmp_path / "3", *stages)
+    assert "[(16, 4, 4)] and the teacher has []" in refusal(out, *flags, tmp_path / "3", *stages)
     assert train(out, *flags, tmp_path / "3").column("logit_loss")[0] > 0
 
 

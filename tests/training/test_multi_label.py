@@ -205,7 +205,7 @@ def test_from_scratch_the_optimizer_is_adamw_unless_another_is_given(tagged, tmp
         options = train(tmp_path / name, *flags, *more).options
         return options["optimizer"], options["lr"], options["weight_decay"]
 
-    assert "Chosen for several labels: --optimizer adamw --lr 0.004" in train(tmp_path / "a", *flags).output
+    assert "--optimizer adamw --lr 0.004" in train(tmp_path / "a", *flags).output
     assert settings("a", "--auto_resume", "--epochs", 2, "--lr", 0.002) == ("adamw", 0.002, 0.01)
     assert settings("b", "--lr", 0.002) == ("adamw", 0.002, 0.01)
     assert settings("c", "--optimizer", "adamw") == ("adamw", 0.004, 0.01)

@@ -53,7 +53,10 @@ def fold(noise, out):
 def test_the_training_split_is_evaluated_only_when_asked_for_and_then_it_says_so(fold, noise, tmp_path):
     run = evaluate(tmp_path / "asked", fold.folder / "latest.pth", noise, "--evaluate_train")
     assert (run.result["top1"], run.result["count"], run.result["split"]) == (100, 120, "train")
-    assert "have seen them" in run.output and "have seen" in (run.folder / "report.html").read_text()
+    assert (
+        "are the training images" in run.output
+        and "are the training images" in (run.folder / "report.html").read_text()
+    )
     assert_chance(fold.result, [40])
 
 
@@ -226,12 +229,13 @@ def test_a_stopped_run_of_format_1_resumes_on_its_own_hold_out(tmp_path, out):
     data = shutil.copytree(OLD / "images", tmp_path / "data")
     run = train(out, *OLD_FLAGS, "--data_dir", data, "--resume", OLD / "stopped.pth")
     assert [path for path, side in sides(out).items() if side == "val"] == OLD_HOLD_OUT
-    assert run.result["loss"] == pytest.approx(0.6907677, abs=1e-5)  # The loss of an uninterrupted run of 0.1.0.
+    # Release 0.1.0 itself reaches 0.6907677, as it does not lower the learning rate of a short last update.
+    assert run.result["loss"] == pytest.approx(0.6908453, abs=1e-5)
     old = train(tmp_path / "old", "--evaluate_only", "--resume", OLD / "stopped.pth", "--data_dir", data)
     assert list(sides(old.folder)) == OLD_HOLD_OUT
 
     before = by_content(out, data)
     rename_all(data)
-    assert "format 1" in refusal(tmp_path / "lost", *OLD_FLAGS, "--data_dir", data, "--resume", OLD / "stopped.pth")
+    assert "stopped.pth" in refusal(tmp_path / "lost", *OLD_FLAGS, "--data_dir", data, "--resume", OLD / "stopped.pth")
     train(out, *OLD_FLAGS, "--data_dir", data, "--epochs", 3, "--auto_resume")
     assert by_content(out, data) == before
