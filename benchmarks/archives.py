@@ -18,7 +18,7 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.common import TRAIN, compare, linked_data_set, run
-from benchmarks.loader import rate
+from benchmarks.loader import throughput
 
 CLASSES, IMAGES_PER_SHARD = 10, 10_000
 Samples = Iterator[tuple[bytes, int]]
@@ -54,7 +54,11 @@ def loading(images: Path, work: Path, count: int, repeats: int) -> None:
     }
     contenders = {
         name: partial(
-            rate, sys.executable, *source, "crop and flip", *(["--cache", "off"] if source[0] == "imtrain" else [])
+            throughput,
+            sys.executable,
+            *source,
+            "crop and flip",
+            *(["--cache", "off"] if source[0] == "imtrain" else []),
         )
         for name, source in sources.items()
     }

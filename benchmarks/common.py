@@ -72,7 +72,7 @@ def run(
     return Finished(seconds, peak / 1e6, text)
 
 
-def last_logged_rate(run_folder: Path) -> float:
+def last_logged_throughput(run_folder: Path) -> float:
     return float(list(csv.DictReader((run_folder / "log.csv").read_text().splitlines()))[-1]["images_per_s"])
 
 

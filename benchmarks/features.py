@@ -13,7 +13,7 @@ import torchvision
 import yaml
 
 from benchmarks import loader
-from benchmarks.common import ROOT, TRAIN, command_seconds, compare, last_logged_rate, linked_data_set, run
+from benchmarks.common import ROOT, TRAIN, command_seconds, compare, last_logged_throughput, linked_data_set, run
 from benchmarks.training import timm_fast
 from imtrain.system.devices import choose_device
 from imtrain.system.hardware import cores_per_rank
@@ -29,7 +29,7 @@ def step_time(start: list[str], data: Path, batch: int, *flags: object, env: dic
         common = ["--data_dir", data, "--save_dir", out, "--epochs", 2, "--lr", 0.01]
         run([*start, *common, "--batch_size_per_gpu", batch, *flags], env=env)
         ranks = yaml.safe_load(Path(out, "options.yaml").read_text())["ranks"]
-        return {"ms per step": 1000 * batch * ranks / last_logged_rate(Path(out))}
+        return {"ms per step": 1000 * batch * ranks / last_logged_throughput(Path(out))}
 
 
 def torchrun(ranks: int) -> list[str]:
@@ -51,7 +51,7 @@ def steps(args: argparse.Namespace, work: Path) -> None:
     variants: dict[str, list[object]] = {
         "plain": [],
         "EMA, mixing, erasing": ["--ema", "--mixup", "--cutmix", "--random_erase"],
-        "several labels": ["--multi_label", "--optimizer", "sgd"],
+        "multi-label": ["--multi_label", "--optimizer", "sgd"],
         "weights, layer decay": ["--class_weights", "--layer_decay", 0.7],
         "two frozen stages": ["--load_parameters_from", weights, "--recipe", "scratch", "--freeze", 2],
         "checkpointing": ["--arch", "timm:resnet18", "--grad_checkpointing"],
@@ -88,10 +88,10 @@ def loading(args: argparse.Namespace, work: Path) -> None:
     sets = {
         suffix: loader.converted(args.images, work / suffix, suffix, None, args.count) for suffix in ("heic", "webp")
     }
-    rate = partial(loader.rate, sys.executable, "imtrain")
+    throughput = partial(loader.throughput, sys.executable, "imtrain")
     variants = ["", "--crop fit", "--input_image_size 112x448", "--vflip --rotate 30", "--trivial_augment"]
-    contenders = {flags or "JPEG": partial(rate, photos, "crop and flip", *flags.split()) for flags in variants}
-    contenders |= {suffix: partial(rate, data, "crop and flip") for suffix, data in sets.items()}
+    contenders = {flags or "JPEG": partial(throughput, photos, "crop and flip", *flags.split()) for flags in variants}
+    contenders |= {suffix: partial(throughput, data, "crop and flip") for suffix, data in sets.items()}
     compare("Images per CPU-second", dict(contenders), args.repeats)
 
 

@@ -1,6 +1,6 @@
 """Would the GPU's JPEG engines pay, for a set that is too large to cache?
 
-nvImageCodec only decodes here, with no crop and no step beside it, so its rate is a ceiling for a loader built on it.
+nvImageCodec only decodes here, with no crop and no step beside it, so a loader built on it cannot be faster.
 It needs `pip install "nvidia-nvimgcodec-cu13[nvjpeg]"`, or cu12 for an older driver.
 """
 

@@ -141,12 +141,12 @@ def child(python: str, *arguments: object) -> Any:
     return json.loads(run([python, "-m", "benchmarks.loader", "child", *arguments]).output.splitlines()[-1])
 
 
-def rate(python: str, loader: str, data: Path, policy: str, *speed_flags: str, **more: float) -> dict[str, float]:
+def throughput(python: str, loader: str, data: Path, policy: str, *speed_flags: str, **more: float) -> dict[str, float]:
     return child(python, loader, data, policy, *speed_flags) | more
 
 
 def versus_timm(title: str, data: Path, policy: str, repeats: int) -> None:
-    own, theirs = (partial(rate, sys.executable, name, data, policy) for name in ("imtrain", "timm"))
+    own, theirs = (partial(throughput, sys.executable, name, data, policy) for name in ("imtrain", "timm"))
     compare(
         title, {"imtrain": own, "imtrain, --cache off": partial(own, "--cache", "off"), "timm": theirs}, repeats, "timm"
     )
@@ -170,8 +170,8 @@ def versus_ffcv(args: argparse.Namespace, data: Path, side: int) -> None:
     run([sys.executable, "-m", "imtrain.pack", data, pack, "--max_side", side, "--quality", QUALITY])
     own_kb = sum(file.stat().st_size for file in pack.glob("train*")) / args.count / 1000
     ffcv_kb = child(args.ffcv_python, "write", data, beton, side)
-    own = partial(rate, sys.executable, "imtrain", pack, "crop and flip", "--cache", "off", kB_per_image=own_kb)
-    theirs = partial(rate, args.ffcv_python, "ffcv", beton, "crop and flip", kB_per_image=ffcv_kb)
+    own = partial(throughput, sys.executable, "imtrain", pack, "crop and flip", "--cache", "off", kB_per_image=own_kb)
+    theirs = partial(throughput, args.ffcv_python, "ffcv", beton, "crop and flip", kB_per_image=ffcv_kb)
     compare(f"Pack, side {side}, quality {QUALITY}, not cached", {"imtrain": own, "FFCV": theirs}, args.repeats)
 
 

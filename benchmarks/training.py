@@ -1,6 +1,6 @@
 """Whole training commands of imtrain against timm's train.py, on the same images, cores and device.
 
-imtrain gets no speed flag. The steady rate is taken from the end of the first epoch to the end of the last, so
+imtrain gets no speed flag. The steady throughput is taken from the end of the first epoch to the end of the last, so
 validation and saving count too. `photos` times the first epochs of a long run, on arbitrary labels.
 """
 
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.common import TRAIN, compare, last_logged_rate, linked_data_set, run
+from benchmarks.common import TRAIN, compare, last_logged_throughput, linked_data_set, run
 from imtrain.system.devices import choose_device, has_native_bf16
 from imtrain.system.hardware import cores_per_rank
 
@@ -66,7 +66,7 @@ def imtrain(start: list[str], work: Work, *flags: object) -> Figures:
     with tempfile.TemporaryDirectory() as out:
         command = [*start, "--data_dir", work.data, "--save_dir", out, "--label_smoothing", "--wd", 5e-4, *flags]
         figures = timed_command(command, Path(out, "log.csv"), "val_top1", work)
-        return figures | {"images/s inside epoch": last_logged_rate(Path(out))}
+        return figures | {"images/s inside epoch": last_logged_throughput(Path(out))}
 
 
 def timm(checkout: Path, work: Work, *flags: object) -> Figures:

@@ -39,17 +39,19 @@ def main() -> None:
         student: list[object] = ["--arch", "cifar_resnet20", "--input_image_size", 32, "--epochs", 12]
         student += ["--lr", 0.05, "--warmup", 1, "--nesterov", "--wd", 5e-4]
         teacher = Path(work, "ResNet-18, fine-tuned 0/latest.pth")  # It has seen the same 3,000 images, and no more.
-        taught = [*student, "--teacher_load_parameters_from", teacher, "--teacher_input_image_size", 64]
+        distilled = [*student, "--teacher_load_parameters_from", teacher, "--teacher_input_image_size", 64]
         experiments = {
             "ResNet-18, fine-tuned": [*large, "--pretrained"],
             "ResNet-18 from scratch": large,
             "ResNet-20 alone": student,
-            "ResNet-20 taught by logits": [*taught, "--teacher_temperature", 2],
+            "ResNet-20 distilled from logits": [*distilled, "--teacher_temperature", 2],
         }
         with ThreadPoolExecutor(args.jobs) as pool:
             for name, flags in experiments.items():
-                scores = [run.result() for run in [pool.submit(top1, name, seed, flags) for seed in range(args.seeds)]]
-                print(f"{name:28} {statistics.mean(scores):.1f}  {scores}", flush=True)
+                accuracies = [
+                    run.result() for run in [pool.submit(top1, name, seed, flags) for seed in range(args.seeds)]
+                ]
+                print(f"{name:28} {statistics.mean(accuracies):.1f}  {accuracies}", flush=True)
 
 
 if __name__ == "__main__":

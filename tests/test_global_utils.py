@@ -25,7 +25,7 @@ def parse(text):
 
 
 @needs_shared
-def test_the_schedule_gives_the_reference_rates():
+def test_the_schedule_gives_the_reference_learning_rates():
     for case in json.loads((SHARED / "schedule_values.json").read_text()):
         scheduler = LearningRateScheduler(**case["arguments"])
         for samples, rate in case["lr_at"].items():

@@ -40,7 +40,7 @@ def hard(tmp_path_factory):
     return launch("hand", 2, root / "run", "--data_dir", root / "data", *flags, "--epochs", 4, "--batch_size", 8)
 
 
-def test_predictions_give_the_reported_scores_and_names_stay_text(hard, tmp_path):
+def test_predictions_give_the_reported_metrics_and_names_stay_text(hard, tmp_path):
     tool(
         "predict",
         hard.folder / "latest.pth",

@@ -197,7 +197,9 @@ def test_bad_input_is_an_exception(keywords, out, more, message):
 
 
 @pytest.mark.parametrize(("name", "raised"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", imtrain.Stopped)])
-def test_a_signal_saves_and_raises_and_the_next_call_goes_on(base, keywords, tmp_path, out, monkeypatch, name, raised):
+def test_a_signal_saves_and_raises_and_the_next_call_continues(
+    base, keywords, tmp_path, out, monkeypatch, name, raised
+):
     with monkeypatch.context() as patch, pytest.raises(raised):
         patch.setenv("TEST_EVENTS", f"train:2:{name}:0")
         imtrain.train(**keywords, save_dir=out, auto_resume=True)

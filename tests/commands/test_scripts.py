@@ -21,7 +21,7 @@ SCRIPTS = sorted(file.name for file in (ROOT / "launch").glob("*.sh") if '/commo
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_each_experiment_script_trains_a_model_that_earns_its_score(name, trained, tmp_path, out):
+def test_each_experiment_script_trains_a_model_whose_checkpoint_reproduces_its_metrics(name, trained, tmp_path, out):
     data = make_images(tmp_path / "data/train", 5, classes={"n01443537": (0, 0, 0), "n01494475": (255, 0, 0)}).parent
     make_images(data / "val", 2, seed=1, classes={"n01443537": (0, 0, 0), "n01494475": (255, 0, 0)})
     flags = ["--data_dir", data, "--input_image_size", 32, "--val_image_size", 32, "--batch_size", 4, "--epochs", 1]

@@ -87,7 +87,7 @@ def test_a_run_that_began_with_sgd_resumes_with_it_and_its_other_folds_must_too(
     assert "optimizer sgd -> adamw" in refusal(out / "folds", *flags, "--job_id", 1)
 
 
-def test_the_rate_follows_the_size_of_the_weights(start, tmp_path):
+def test_the_learning_rate_follows_the_size_of_the_weights(start, tmp_path):
     weights = torch.load(start[5])
     torch.save({name: value / 4 if value.ndim == 4 else value for name, value in weights.items()}, tmp_path / "small")
     large, small = (

@@ -24,7 +24,7 @@ from helpers import (
         ("--optimizer adamw --lr_mode stagedecay --lr_stage_list 1", [1e-3, 1e-3, 1e-4]),
     ],
 )
-def test_the_rates_of_a_run(data, out, flags, rates):
+def test_the_learning_rates_of_a_run(data, out, flags, rates):
     fixed = ["--data_dir", data, "--arch", NET, "--input_image_size", 8, "--epochs", 3]
     run = train(out, *fixed, "--batch_size_per_gpu", 15, "--batches_per_allreduce", 3, *flags.split())
     assert run.column("lr") == pytest.approx(rates)

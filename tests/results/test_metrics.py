@@ -68,7 +68,7 @@ def test_the_reference_evaluation(out):
 
 
 @pytest.mark.parametrize("flags", ["--precision bf16 --ema", "--precision auto --apex --apex_opt_level O2"])
-def test_best_pth_gives_its_score_again_and_the_run_is_left_alone(data, out, flags):
+def test_best_pth_gives_its_metric_again_and_the_run_is_left_alone(data, out, flags):
     model = ["--arch", "cifar_resnet20", "--model_kwargs", "width=4", "--bn_eps", 0.01, "--input_image_size", 12]
     run = train(out, "--data_dir", data, *model, "--batch_size", 9, "--epochs", 3, "--mean", 0.3, *flags.split())
     before = {file: file.read_bytes() for file in out.glob("*.*")}
@@ -91,7 +91,7 @@ def scikit_learns(labels, probabilities):
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
-def test_random_outputs_with_ties_and_absent_classes_score_as_in_scikit_learn():
+def test_random_outputs_with_ties_and_absent_classes_give_scikit_learns_metrics():
     rng = np.random.default_rng(0)
     for _ in range(60):
         classes, count = rng.integers(2, 7), rng.integers(4, 40)
@@ -166,7 +166,7 @@ def scores_of(checkpoint, folder):
     return scikit_learns(labels, probabilities) | {"top1": 100 * (probabilities.argmax(1) == labels).mean()}
 
 
-def test_three_ranks_give_scikit_learns_scores_and_the_ending_says_what_top1_hides(base, uneven, out):
+def test_three_ranks_give_scikit_learns_metrics_and_the_ending_says_what_top1_hides(base, uneven, out):
     run = launch("hand", 3, out, *base, "--data_dir", uneven, "--epochs", 2)
     for prefix, file, split in ("", "latest.pth", "val"), ("best_", "best.pth", "val"), ("test_", "best.pth", "test"):
         wanted = scores_of(out / file, uneven / split)

@@ -150,7 +150,7 @@ def finished(base, trained, out):
     return [*base, "--epochs", 4, "--ema"]
 
 
-def test_a_finished_run_says_so_and_goes_on_only_when_asked(finished, out):
+def test_a_finished_run_says_so_and_continues_only_when_asked(finished, out):
     before = (out / "latest.pth").read_bytes()
     assert "already finished" in train(out, *finished, "--workers_per_gpu", 2).output
     assert "earlier run" in refusal(out, *finished, "--epochs", 5)

@@ -146,7 +146,7 @@ def test_a_model_can_supply_its_own_stages(base, teacher, out):
     assert run.checkpoint()["training"]["objective"][PROJECTION].shape == (5, 5, 1, 1)
 
 
-def test_a_transformer_teaches_by_logits_and_mismatches_are_refused(base, tmp_path, out):
+def test_a_transformer_is_distilled_by_its_logits_and_mismatches_are_refused(base, tmp_path, out):
     for classes in 3, 4:
         torch.save(
             timm.create_model("test_vit", num_classes=classes, img_size=32).state_dict(), tmp_path / f"{classes}"

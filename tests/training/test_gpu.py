@@ -92,7 +92,7 @@ def test_auto_batch_size_fits_a_batch_that_would_not(tmp_path):
     assert options["micro_batch"] < options["effective_batch"] == 1024
 
 
-def test_best_pth_gives_its_score_again(data, tmp_path):
+def test_best_pth_gives_its_metric_again(data, tmp_path):
     flags = ["--data_dir", data, "--arch", "cifar_resnet20", "--input_image_size", 32, "--epochs", 3]
     run = on_gpu(tmp_path / "run", *flags, "--batch_size", 8, "--optimizer", "lamb")
     again = on_gpu(tmp_path / "again", "--evaluate_only", "--load_parameters_from", run.folder / "best.pth")
@@ -102,7 +102,7 @@ def test_best_pth_gives_its_score_again(data, tmp_path):
     assert 100 * sum(f"/{label}/" in path for path, label, _ in rows) / 21 == pytest.approx(again.result["top1"])
 
 
-def test_several_labels_and_a_long_size(base, tmp_path):
+def test_multi_label_and_a_long_size(base, tmp_path):
     flags = [*base, "--multi_label", "--input_image_size", "16x32", "--cutmix", "--random_erase", "--class_weights"]
     run, wanted = on_gpu(tmp_path / "gpu", *flags), train(tmp_path / "cpu", *flags)
     assert difference(run.weights, wanted.weights) < 1e-4 and run.result == pytest.approx(wanted.result, abs=1e-3)

@@ -77,7 +77,7 @@ def folds(flags, tmp_path_factory):
     return train(tmp_path_factory.mktemp("folds"), *flags, "--num_cv_folds", 3)
 
 
-def test_the_scores_are_scikit_learns():
+def test_the_metrics_are_scikit_learns():
     rng = np.random.default_rng(0)
     for _ in range(50):
         labels = rng.random((rng.integers(5, 60), rng.integers(2, 8))) < rng.random()
@@ -103,7 +103,7 @@ def test_the_loss_and_the_mixed_targets():
     torch.testing.assert_close(MultiLabelLoss(0, None, shares.numpy())(logits, targets).mean(), wanted)
 
 
-def test_every_tag_is_shared_evenly_between_the_folds():
+def test_every_label_is_shared_evenly_between_the_folds():
     rng = np.random.default_rng(0)
     for _ in range(10):
         has = rng.random((1500, 12)) < np.geomspace(0.004, 0.5, 12)
@@ -158,7 +158,7 @@ def test_mixing_balancing_and_a_teacher(flags, folds, trained, tmp_path, out):
     assert "Choose from map" in refusal(tmp_path / "no", *flags, "--best_metric", "top1")
 
 
-def test_out_of_fold_predictions_give_the_folds_scores_and_show_the_wrong_label(folds):
+def test_out_of_fold_predictions_give_the_folds_metrics_and_show_the_wrong_label(folds):
     rows = rows_of(folds.folder / "out_of_fold.csv")
     assert sorted(row["path"] for row in rows) == sorted(f"train/p{n}.png" for n in range(96))
     for fold, result in enumerate(folds.result["folds"]):
@@ -183,7 +183,7 @@ def test_the_folds_write_a_submission(folds, tagged, tmp_path):
         assert np.array_equal(as_columns((row["tags"] for row in rows), " "), mean > threshold)
 
 
-def test_onnx_takes_bytes_and_gives_each_tags_probability(folds, tagged, tmp_path):
+def test_onnx_takes_bytes_and_gives_each_labels_probability(folds, tagged, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     tool("export", folds.folder / "fold0", tmp_path / "m.onnx", "--arch", NET, "--uint8", "--probabilities")
     session, images = onnxruntime.InferenceSession(tmp_path / "m.onnx"), sorted(tagged.glob("test/*"))
@@ -192,7 +192,7 @@ def test_onnx_takes_bytes_and_gives_each_tags_probability(folds, tagged, tmp_pat
     assert json.loads(session.get_modelmeta().custom_metadata_map["multi_label"]) is True
 
 
-def test_tags_are_not_taken_for_classes_unasked(tagged):
+def test_labels_are_not_taken_for_classes_unasked(tagged):
     with pytest.raises(imtrain.UserError, match="--multi_label"):
         load("--data_dir", tagged, "--train_list", "train.csv")
 
