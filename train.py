@@ -298,13 +298,14 @@ def train_epochs(run: Run, training: Training) -> Results:
                 log.warning(
                     "This epoch's model is not saved as %s, because its %s", BEST, messages.divergence_message(last)
                 )
-            if progress.best_scores and progress.best_scored_on != last.fingerprint():
+            fingerprint = last.fingerprint()  # A hash of the validation images and their labels.
+            if progress.best_scores and progress.best_scored_on != fingerprint:
                 # The validation images have changed since best.pth was evaluated, so its metrics are out of date.
                 best = validate_best(run, training)
                 progress.best_scores = best.metrics if best else {}
                 log.info("%s, on the validation images as they are now: %s", BEST, best or "the file is gone")
             candidate = last.model_or_ema(opt.best_metric)
-            if progress.update_best(candidate.metrics, last.fingerprint(), opt.best_metric):
+            if progress.update_best(candidate.metrics, fingerprint, opt.best_metric):
                 best, files_to_save = candidate, [BEST]
         log_epoch(run, training, last, time.perf_counter() - val_started)
         training.train_metric.reset()

@@ -95,14 +95,14 @@ class DataLoader:
             for name, split in splits.items()
             if name != "train"
         }
+        workers = worker_count(comm.node.cores, opt.workers_per_gpu)
         with contextlib.ExitStack() as stack:
             if "train" in splits:
                 augmentation = build_augmentation(opt, preprocessing)
                 train = ImageDataset(splits["train"], preprocessing, train_size, augmentation, opt.run_seed)
                 self.datasets["train"] = train
-                if cache := _create_cache(opt, train, self.datasets["val"], comm):
+                if cache := _create_cache(opt, train, self.datasets["val"], workers, comm):
                     self.cache = stack.enter_context(contextlib.closing(cache))
-            workers = worker_count(comm.node.cores, opt.workers_per_gpu)
             self.prefetcher = prefetch.Prefetcher(self.datasets, opt.micro_batch, workers, comm.device)
             stack.callback(self.prefetcher.close)
             self.close = stack.pop_all().close
@@ -242,15 +242,16 @@ class DataLoader:
         log.info("One augmented batch: %s", file)
 
 
-def _create_cache(opt: Options, train: ImageDataset, val: ImageDataset, comm: ProcessGroup) -> ImageCache | None:
+def _create_cache(
+    opt: Options, train: ImageDataset, val: ImageDataset, workers: int, comm: ProcessGroup
+) -> ImageCache | None:
     """Give both datasets a cache of decoded images, if that helps and there is memory. All ranks decide alike."""
     reads_images_once = opt.epochs - opt.start_epoch == 1 and opt.repeated_augment == 1 and not opt.class_balanced
     if opt.cache == "off" or (opt.cache == "auto" and reads_images_once):
         return None
     sizes, images = RESIZE_STAGES if opt.progressive_resize else 1, len(train.split) + len(val.split)
     needed = comm.on_main(lambda: Footprint(*np.add(train.footprint(sizes), val.footprint()).tolist()))
-    workers = comm.node.ranks * worker_count(comm.node.cores, opt.workers_per_gpu)
-    budget = node_budget(needed, job_memory().free, workers)
+    budget = node_budget(needed, job_memory().free, comm.node.ranks * workers)
     available = min(comm.gather(min(budget, mappable_bytes() - table_bytes(images))))
     if opt.cache == "on" and needed.decoded > available:
         raise UserError(

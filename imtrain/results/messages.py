@@ -22,6 +22,7 @@ from imtrain.results.run_dir import BEST, LEFT_OUT, LOG, RunDir
 from imtrain.system.devices import device_name
 from imtrain.system.errors import join_first_few
 from imtrain.system.hardware import worker_count
+from imtrain.system.sizes import Size
 from imtrain.tasks import get_task
 
 log = logging.getLogger("imtrain")
@@ -69,7 +70,7 @@ def log_training_setup(opt: Options, model: nn.Module, teacher: str | None, comm
     total = sum(param.numel() for param in model.parameters())
     frozen = sum(param.numel() for param in model.parameters() if not param.requires_grad)
     frozen_note = f" ({frozen / 1e6:.2f} M frozen)" if frozen else ""
-    size = "x".join(map(str, np.atleast_1d(opt.input_image_size)))
+    size = Size.of(opt.input_image_size)
     log.info("Model: %s, %.2f M parameters%s, %s px", opt.arch, total / 1e6, frozen_note, size)
     if teacher:
         log.info("Teacher: %s", teacher)

@@ -21,13 +21,11 @@ from helpers import (
     execute,
     forked_ranks,
     free_port,
-    have_no_locks,
     horovod_environments,
     launch,
     put_text,
     refusal,
     require,
-    start_by_hand,
     train,
     wait_until,
 )
@@ -205,19 +203,6 @@ def test_limits_of_parent_cgroups_are_found(tmp_path, monkeypatch, cgroup, files
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "3")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
     assert hardware.memory_limits() == [(4096, 3396), (6 * 2**20,) * 2]
-
-
-def test_without_file_locks_ranks_start_and_a_running_job_keeps_its_folder(base, tmp_path, out, pause):
-    flags, settings = [*base, "--auto_resume"], {"prepare": have_no_locks}
-    fresh = {"IMTRAIN_CACHE": str(tmp_path / "cache")}
-    for started in start_by_hand([tmp_path / "first"] * 4, *flags, env=fresh, **settings):
-        started.finish()
-    running = Started(out, *flags, env=pause.at(1), **settings)
-    pause.wait()
-    assert str(out) in refusal(out, *flags, **settings)
-    running.process.kill()
-    running.process.join()
-    assert train(out, *flags, **settings).result["count"] == 21 and not list(out.glob("*.owner"))
 
 
 @pytest.mark.parametrize(

@@ -146,7 +146,8 @@ def test_without_locks_ranks_start_together_and_a_run_keeps_its_folder_until_it_
         rank.finish()
     running = Started(out, *flags, env=pause.at(1), **settings)
     pause.wait()
-    assert "in use" in refusal(out, *flags, **settings)
+    error = refusal(out, *flags, **settings)
+    assert "in use" in error and str(out) in error
     running.process.kill()
     running.process.join()
     assert train(out, *flags, **settings).result["count"] == 21 and not list(out.glob("*.owner"))
